@@ -1,0 +1,176 @@
+"""Attention over packed trees, computed tile by tile so that its cost follows the trees and not the pack."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+# An int64 NumPy array while a pass is planned, and a tensor once it has moved to the model's device.
+Array: TypeAlias = Any
+
+MIN_TILE = 64  # Smaller tiles cost more in calls than they save in masked work.
+MAX_TILE = 512  # Bounds the memory of a tile's scores.
+MAX_GROUP_PAIRS = 2**23
+GPU_DENSE_TOKENS = 1024  # Up to here a GPU is bound by kernel launches, and one dense tile has the fewest.
+
+
+class Tile(NamedTuple):
+    """A stack of blocks of equal shape, each some neighbouring queries and every key that they may see."""
+
+    queries: Array  # [blocks, rows] token indices
+    keys: Array  # [blocks, columns] token indices
+    key_counts: Array  # [blocks] how many of the columns are not padding
+    reach: int  # no two positions in a block are further apart
+
+
+class Tree(NamedTuple):
+    """Who sees whom among tokens in depth-first order: token `i` sees `j` if `first[j] <= i < last[j]`."""
+
+    first: Array  # [tokens]
+    last: Array  # [tokens]
+    positions: Array  # [tokens]
+    tiles: list[Tile]
+    keys: Array | None  # the keys of all tiles, end to end; None if that is every token in order
+    queries: Array | None  # the same for queries
+    rows: Array | None  # [tokens] where each token stands in `queries`
+
+
+def plan_tree(lengths: Sequence[int], parents: Sequence[int | None], positions: Array, causal: bool, gpu: bool) -> Tree:
+    """Plan attention over segments of `lengths` tokens in depth-first order, given the index of each one's parent."""
+    stops = np.cumsum(lengths)
+    subtree_stops = stops.tolist()
+    for index in reversed(range(len(parents))):
+        if (parent := parents[index]) is not None:
+            subtree_stops[parent] = max(subtree_stops[parent], subtree_stops[index])
+    tokens = np.arange(len(positions))
+    first = tokens if causal else np.repeat(stops - lengths, lengths)
+    last = np.repeat(subtree_stops, lengths)
+
+    if len(tokens) <= (GPU_DENSE_TOKENS if gpu else MIN_TILE):
+        reach = max(len(tokens) - 1, int(positions.max()))
+        whole = Tile(tokens[None], tokens[None], np.array([len(tokens)]), reach)
+        return Tree(first, last, positions, [whole], None, None, None)
+
+    blocks = []
+    for start, stop, root in _query_ranges(lengths, parents):
+        end = stops[np.searchsorted(stops, stop)]
+        blocks.append((tokens[start:stop], root + np.flatnonzero((first[root:end] < stop) & (last[root:end] > start))))
+    tiles = _stack_by_shape(blocks, positions) if gpu else [_stack([block], positions) for block in blocks]
+    keys = np.concatenate([tile.keys.ravel() for tile in tiles])
+    if not gpu:
+        return Tree(first, last, positions, tiles, None if len(keys) == len(tokens) else keys, None, None)
+    queries = np.concatenate([tile.queries.ravel() for tile in tiles])
+    rows = np.empty_like(tokens)
+    rows[queries] = np.arange(len(queries))
+    return Tree(first, last, positions, tiles, keys, queries, rows)
+
+
+def _query_ranges(lengths: Sequence[int], parents: Sequence[int | None]) -> list[tuple[int, int, int]]:
+    """Cut tokens into (start, stop, start of the first tree touched), at segment boundaries where possible."""
+    ranges: list[tuple[int, int, int]] = []
+    inherited: list[int] = []
+    start = root = 0
+    for length, parent in zip(lengths, parents, strict=True):
+        inherited.append(0 if parent is None else inherited[parent] + lengths[parent])
+        root, stop = start if parent is None else root, start + length
+        # Every block gathers its ancestors' keys again, so blocks under a long state are worth making longer.
+        if ranges and stop - ranges[-1][0] <= min(max(MIN_TILE, inherited[-1]), MAX_TILE):
+            ranges[-1] = (ranges[-1][0], stop, ranges[-1][2])
+        else:
+            ranges += [(low, min(low + MAX_TILE, stop), root) for low in range(start, stop, MAX_TILE)]
+        start = stop
+    return ranges
+
+
+def _stack_by_shape(blocks: list[tuple[Array, Array]], positions: Array) -> list[Tile]:
+    """Stack blocks whose sides round up to the same powers of two, since a GPU wants few, large calls."""
+    groups = defaultdict(list)
+    for block in blocks:
+        groups[tuple((max(MIN_TILE, len(side)) - 1).bit_length() for side in block)].append(block)
+    tiles = []
+    for (row_bits, column_bits), group in groups.items():
+        step = max(1, MAX_GROUP_PAIRS >> (row_bits + column_bits))
+        tiles += [_stack(group[low : low + step], positions, multiple=16) for low in range(0, len(group), step)]
+    return tiles
+
+
+def _stack(blocks: list[tuple[Array, Array]], positions: Array, multiple: int = 1) -> Tile:
+    queries, keys = (pad_rows(side, multiple) for side in zip(*blocks, strict=True))
+    reach = int(np.ptp(positions[keys], axis=1).max())
+    return Tile(queries, keys, np.array([len(block_keys) for _, block_keys in blocks]), reach)
+
+
+def pad_rows(rows: Sequence[Array], multiple: int = 1) -> Array:
+    """Stack rows of indices, each padded with copies of its last."""
+    lengths = np.array([len(row) for row in rows])
+    columns = np.arange(-(-lengths.max() // multiple) * multiple)
+    starts = np.cumsum(lengths) - lengths
+    return np.concatenate(rows)[starts[:, None] + np.minimum(columns, lengths[:, None] - 1)]
+
+
+class TreeAttention:
+    """Attention under a `Tree` that is on the device. One instance serves all layers of a pass, and keeps the masks."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self._masks: dict[tuple[int, int | None, torch.dtype], Tensor] = {}
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        window: int | None = None,
+        bias: Callable[[int, Tensor, Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """Takes and returns [tokens, heads, width]; keys and values may have fewer heads.
+
+        With a `window`, a token sees only positions nearer than that. `bias(tile index, queries, keys)` gives a new
+        tensor to add to that tile's scores, [blocks, heads, rows, columns].
+        """
+        tree = self.tree
+        queries = _deal(query, tree.queries, [tile.queries for tile in tree.tiles])
+        keys, values = (_deal(x, tree.keys, [tile.keys for tile in tree.tiles]) for x in (key, value))
+        outputs = []
+        for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
+            if (repeats := q.shape[1] // k.shape[1]) > 1:  # The fused kernels that take a mask do not share heads.
+                k, v = (x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
+            mask = self.mask(index, window, q.dtype).to(q.device)
+            mask = bias(index, q, k).add_(mask) if bias else mask
+            output = scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return _select(torch.cat(outputs) if len(outputs) > 1 else outputs[0], tree.rows)
+
+    def distances(self, tile: Tile) -> Tensor:
+        """Query position minus key position, [blocks, 1, rows, columns]."""
+        return self.tree.positions[tile.queries][:, None, :, None] - self.tree.positions[tile.keys][:, None, None]
+
+    def mask(self, index: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """A tile's additive mask, [blocks, 1, rows, columns]. Every token sees itself, so no row is empty."""
+        if (index, window, dtype) not in self._masks:
+            tile = self.tree.tiles[index]
+            queries, keys = tile.queries[:, None, :, None], tile.keys[:, None, None]
+            real = torch.arange(keys.shape[-1], device=keys.device) < tile.key_counts[:, None, None, None]
+            seen = (self.tree.first[keys] <= queries) & (queries < self.tree.last[keys]) & real
+            if window is not None and window <= tile.reach:
+                seen &= self.distances(tile).abs() < window
+            self._masks[index, window, dtype] = torch.where(seen, 0.0, -torch.inf).to(dtype)
+        return self._masks[index, window, dtype]
+
+
+def _select(x: Tensor, index: Tensor | None) -> Tensor:
+    return x if index is None else x.index_select(0, index.to(x.device))
+
+
+def _deal(x: Tensor, index: Tensor | None, shapes: list[Tensor]) -> list[Tensor]:
+    """Each tile's [blocks, heads, tokens, width]. One gather serves all, which keeps the backward pass linear too."""
+    parts = _select(x, index).split([shape.numel() for shape in shapes])
+    return [part.unflatten(0, shape.shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]

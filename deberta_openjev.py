@@ -1,0 +1,118 @@
+"""DeBERTa-v2 and v3 on the packed path, where relative positions come from differences of position ids."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.deberta_v2.modeling_deberta_v2 import DisentangledSelfAttention, make_log_bucket_position
+
+from .attention_openjev import TreeAttention
+from .backbones_openjev import Adapter
+from .inputs_openjev import Pack
+
+
+class Deberta(Adapter):
+    def __init__(self, backbone: PreTrainedModel) -> None:
+        super().__init__(backbone)
+        for layer in backbone.base_model.encoder.layer:
+            layer.attention.self.__class__ = PackedSelfAttention
+
+    @staticmethod
+    def fits(config: PreTrainedConfig) -> bool:
+        """False for the variants with a convolution, which would mix neighbouring segments, or a partial bias."""
+        both_biases = getattr(config, "relative_attention", False) and {"c2p", "p2c"} <= set(config.pos_att_type or ())
+        return both_biases and not getattr(config, "conv_kernel_size", 0)
+
+    def run(self, pack: Pack) -> Tensor:
+        model = self.backbone.base_model
+        attention = RelativeAttention(pack, model.encoder)
+        hidden = model.embeddings(pack.ids[None], pack.types[None], pack.tree.positions[None])
+        *layers, last = model.encoder.layer
+        for layer in layers:
+            hidden, _ = layer(hidden, attention)
+        # Past its attention, the last layer matters only for the tokens that are read.
+        return last(hidden, attention, hidden[:, pack.keep.to(hidden.device)])[0][0]
+
+
+class RelativeAttention(TreeAttention):
+    """Tree attention, with the rows of the relative embedding table that each tile uses."""
+
+    def __init__(self, pack: Pack, encoder: nn.Module) -> None:
+        super().__init__(pack.tree)
+        self.keep = pack.keep
+        self.table = encoder.get_rel_embedding()
+        size, reach = len(self.table), max(tile.reach for tile in pack.tree.tiles)
+        buckets = torch.arange(-reach, reach + 1, device=pack.ids.device)
+        if encoder.position_buckets > 0 and reach > encoder.position_buckets // 2:
+            buckets = make_log_bucket_position(buckets, encoder.position_buckets, encoder.max_relative_positions)
+        rows = (buckets.long() + size // 2).clamp(0, size - 1)
+
+        def rows_within(distance: int) -> slice:  # No bucket lies further from the middle than its distance.
+            return slice(max(size // 2 - distance, 0), min(size // 2 + distance + 1, size))
+
+        self.used = rows_within(reach)
+        self.slices = [rows_within(tile.reach) for tile in pack.tree.tiles]
+        self.indices = [
+            rows[self.distances(tile) + reach] - used.start
+            for tile, used in zip(pack.tree.tiles, self.slices, strict=True)
+        ]
+
+    def bias(self, tile: int, query: Tensor, key: Tensor, table: tuple[Tensor, Tensor]) -> Tensor:
+        """Content-to-position plus position-to-content scores, given the `used` rows as (queries, keys)."""
+        rows = slice(self.slices[tile].start - self.used.start, self.slices[tile].stop - self.used.start)
+        index = self.indices[tile].to(query.device).expand(-1, query.shape[1], -1, -1)
+        to_position = (query @ table[1][:, rows].mT).gather(3, index)
+        return to_position.add_((table[0][:, rows] @ key.mT).gather(2, index))
+
+
+class PackedSelfAttention(DisentangledSelfAttention):
+    """The stock module, which runs packed when its mask is a `RelativeAttention` and as usual otherwise."""
+
+    _projected: tuple[tuple[Any, ...], Tensor, tuple[Tensor, Tensor]] | None = None
+
+    def forward(self, hidden_states: Tensor, attention_mask: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        if not isinstance(attention := attention_mask, RelativeAttention):
+            return super().forward(hidden_states, attention_mask, *args, **kwargs)
+        query, key, value = (
+            projection(hidden_states[0]).unflatten(1, (self.num_attention_heads, -1))
+            for projection in (self.query_proj, self.key_proj, self.value_proj)
+        )
+        table = self._table(attention.table.to(query.device), attention.used)
+        dropout = self.dropout.p if self.training else 0.0
+        output = attention(query, key, value, self._scale, dropout, bias=lambda *tile: attention.bias(*tile, table))
+        if kwargs.get("query_states") is not None:
+            output = output[attention.keep.to(output.device)]
+        return output.flatten(1)[None], None
+
+    @property
+    def _scale(self) -> float:
+        return (3 * self.attention_head_size) ** -0.5
+
+    @property
+    def _table_projections(self) -> tuple[nn.Module, nn.Module]:
+        return (self.query_proj, self.key_proj) if self.share_att_key else (self.pos_query_proj, self.pos_key_proj)
+
+    def _project(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.pos_dropout(rows)
+        queries, keys = (
+            (projection(rows) * self._scale).unflatten(1, (self.num_attention_heads, -1)).transpose(0, 1)
+            for projection in self._table_projections
+        )
+        return queries, keys
+
+    def _table(self, table: Tensor, used: slice) -> tuple[Tensor, Tensor]:
+        """The `used` rows as scaled queries and keys, [heads, rows, width]. A CPU projects once per set of weights."""
+        plain = all(type(module) is nn.Linear and module.weight.is_cpu for module in self._table_projections)
+        if self.training or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not plain:
+            return self._project(table[used])
+        weights = [weight for module in self._table_projections for weight in (module.weight, module.bias)]
+        stamp = tuple((weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights)
+        # Writes through `.data`, as when an adapter is merged, leave no version behind, so values are sampled too.
+        sample = torch.cat([x.flatten()[:: max(1, x.numel() // 251) | 1] for x in (table, *weights)])
+        cached = self._projected
+        if cached is None or cached[0] != stamp or not torch.equal(cached[1], sample):
+            self._projected = cached = stamp, sample, self._project(table)
+        return cached[2][0][:, used], cached[2][1][:, used]

@@ -1,0 +1,1 @@
+../answers_openjev.py

@@ -1,0 +1,1 @@
+../deberta_openjev.py

@@ -1,0 +1,1 @@
+../families_openjev.py

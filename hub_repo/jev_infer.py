@@ -1,0 +1,1 @@
+../jev_infer.py

@@ -1,0 +1,1 @@
+../questions_openjev.py

@@ -1,0 +1,264 @@
+"""`OpenJevModel`: a backbone and a head that turn a packed batch into logits, and how it is built, loaded and saved."""
+
+from __future__ import annotations
+
+import copy
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import ModelOutput, cached_file
+
+from .checkpoints_openjev import (
+    DELTA_NAME,
+    Weights,
+    apply_delta,
+    cast,
+    load_backbone,
+    low_rank_part,
+    make_delta,
+    read_weights,
+    refuse_mismatch,
+    staged,
+)
+from .configuration_openjev import OpenJevConfig
+from .deciding_openjev import DecisionMixin
+from .families_openjev import adapt, family_named
+from .inputs_openjev import Inputs, flatten, plan_inputs, unflatten
+from .layouts_openjev import Layout
+from .packing_openjev import Batch
+from .precision_openjev import default_dtype
+from .tokenization_openjev import OpenJevTokenizer
+
+if TYPE_CHECKING:  # Transformers copies the files that this one imports, so these two travel with every save.
+    from .jev_infer import OpenJev  # noqa: F401
+    from .pipeline_openjev import DecisionPipeline  # noqa: F401
+
+HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "token")
+DEFAULT_BRANCH_TOKENS = 8192
+
+
+@dataclass
+class DecisionOutput(ModelOutput):
+    """
+    Args:
+        loss: The mean cross-entropy over questions, if `labels` were given.
+        logits: [questions, most options] in float32, before calibration. Absent options are -inf.
+    """
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+
+
+class OpenJevModel(DecisionMixin, PreTrainedModel):
+    """A typed decision model. Call `decide` for answers; `forward` is for training."""
+
+    config_class = OpenJevConfig
+    main_input_name = "batch"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _keep_in_fp32_modules_strict = ["decision_head"]
+
+    def __init__(self, config: OpenJevConfig, backbone: PreTrainedModel | None = None) -> None:
+        super().__init__(config)
+        auto_class = getattr(transformers, config.backbone_class)
+        self.backbone = backbone or auto_class.from_config(config.text_config, trust_remote_code=False)
+        self.decision_head = family_named(config.family).head(config, **config.head).float()
+        self.runner = adapt(self.backbone, config)
+        self._layout: Layout | None = None
+        self._merged_factors: Weights = {}
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Backbones and heads set their own weights."""
+
+    @property
+    def layout(self) -> Layout:
+        if self._layout is None:
+            raise ValueError("this model has no tokenizer; set model.tokenizer to its backbone's")
+        return self._layout
+
+    @property
+    def tokenizer(self) -> OpenJevTokenizer | None:
+        return self._layout.tokenizer if self._layout else None
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        wrapped = tokenizer if hasattr(tokenizer, "encode_text") else OpenJevTokenizer.wrap(tokenizer)
+        self._layout = family_named(self.config.family).layout(self.config, wrapped, **self.config.layout)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.backbone.set_input_embeddings(value)
+
+    def forward(self, batch: Batch, labels: Tensor | None = None) -> DecisionOutput:
+        """
+        Args:
+            batch: Questions from `encode`, gathered by `Batch.of` or `pack`.
+            labels: Each question's right option, [questions], or its target distribution, shaped as the logits.
+        """
+        device = torch.device("cpu") if self.device.type == "meta" else self.device  # Offloaded weights are "meta".
+        flat, outline = flatten(plan_inputs(batch, self.runner.plan, self.runner.causal, device.type != "cpu"))
+        logits = self._logits(unflatten(flat.to(device), outline))
+        if labels is None:
+            return DecisionOutput(logits=logits)
+        log_p, labels = logits.log_softmax(dim=1), labels.to(logits.device)
+        if labels.dim() == 1:
+            return DecisionOutput(nn.functional.nll_loss(log_p, labels), logits)
+        return DecisionOutput(-(labels * log_p.masked_fill(labels == 0, 0)).sum(dim=1).mean(), logits)
+
+    def _logits(self, inputs: Inputs) -> Tensor:
+        reads = inputs.reads
+        hidden = torch.cat([self.runner.run(pack) for pack in inputs.packs]).to(reads.owners.device, torch.float32)
+        with torch.autocast(hidden.device.type, enabled=False):
+            scores = self.decision_head(hidden, reads, self.backbone)
+        logits = scores.new_full((len(reads.types), reads.width), -torch.inf)
+        return logits.index_put((reads.owners, reads.slots), scores)
+
+    @classmethod
+    def from_backbone(
+        cls,
+        backbone: str | os.PathLike[str] | PreTrainedConfig,
+        family: str = "branch",
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        dtype: torch.dtype | str = torch.float32,
+        revision: str | None = None,
+        **settings: Any,
+    ) -> Self:
+        """A model with a fresh head, on the CPU.
+
+        Args:
+            backbone: A Hub name or a folder, or a config for a backbone with random weights.
+            family: "branch" to train, or "entailment" to use an NLI model as it is.
+            tokenizer: By default, the backbone's own.
+            settings: Arguments of `OpenJevConfig`, and `token`, `cache_dir` or `local_files_only` for the Hub.
+        """
+        hub = {key: settings.pop(key) for key in HUB_ARGUMENTS if key in settings}
+        if isinstance(backbone, PreTrainedConfig):
+            text_config = copy.deepcopy(backbone)
+        else:
+            settings["base_checkpoint"] = base = _pin(backbone, revision, hub)
+            source = {"revision": base["revision"], "trust_remote_code": False, **hub}
+            text_config = AutoConfig.from_pretrained(backbone, **source)
+            tokenizer = tokenizer or AutoTokenizer.from_pretrained(backbone, **source)
+        defaults = {
+            "backbone_class": family_named(family).backbone_class(text_config),
+            "max_branch_tokens": _longest_input(text_config, tokenizer),
+            # Nothing has kept the activations of a model trained in bfloat16 within the range of float16.
+            "gpu_dtype": "bfloat16" if text_config.dtype == torch.bfloat16 else "float16",
+        }
+        config = OpenJevConfig(text_config, family, **defaults | settings)
+        if isinstance(backbone, PreTrainedConfig):
+            module = getattr(transformers, config.backbone_class).from_config(text_config, dtype=dtype)
+        else:
+            module = load_backbone(config, dtype, **hub)
+        config.text_config = module.config
+        model = cls(config, module)
+        if tokenizer:
+            model.tokenizer = tokenizer
+        return model.eval()
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
+        """Load a whole or a thin checkpoint, with its tokenizer. Takes the usual arguments of Transformers."""
+        name = pretrained_model_name_or_path
+        hub = {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
+        place = {**hub, **{key: kwargs[key] for key in ("revision", "subfolder") if key in kwargs}}
+        dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
+        if (config := kwargs.pop("config", None)) is None:
+            config, kwargs = OpenJevConfig.from_pretrained(name, return_unused_kwargs=True, **kwargs)
+            kwargs |= place
+        kwargs["dtype"] = default_dtype(config, kwargs.get("device_map")) if dtype == "auto" else dtype
+        wants_report = kwargs.pop("output_loading_info", False)
+
+        if config.thin:
+            delta = read_weights(cached_file(name, DELTA_NAME, **place))
+            model, report = cls._from_delta(config, delta, hub, kwargs)
+            model.name_or_path = model.config.name_or_path = str(name)
+        else:
+            model, report = super().from_pretrained(name, config=config, output_loading_info=True, **kwargs)
+        refuse_mismatch(name, report)
+        if cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False, **place):
+            model.tokenizer = OpenJevTokenizer.from_pretrained(name, **place)
+        return (model, report) if wants_report else model
+
+    @classmethod
+    def _from_delta(
+        cls, config: OpenJevConfig, delta: Weights, hub: dict[str, Any], kwargs: dict[str, Any]
+    ) -> tuple[Self, dict[str, Any]]:
+        adapter = dict(kwargs.pop("adapter_kwargs", None) or {})
+        weights = apply_delta(load_backbone(config, kwargs["dtype"], **hub), delta)
+        model, report = super().from_pretrained(
+            None, config=config, state_dict=weights, output_loading_info=True, **kwargs
+        )
+        model.config.thin = False
+        model._merged_factors = low_rank_part(delta)
+        if adapter_path := adapter.pop("_adapter_model_path", None):
+            model.load_adapter(adapter_path, adapter_kwargs=adapter)
+        return model, report
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        *,
+        thin: bool = False,
+        dtype: torch.dtype | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Save the weights, the tokenizer and the code, as a folder that needs only torch and Transformers.
+
+        Args:
+            thin: Save only what differs from the published backbone, which is then fetched when the folder is loaded.
+            dtype: The precision to store, such as `torch.float16`. The model in memory is not changed.
+        """
+        if not is_main_process:
+            return
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        config = copy.deepcopy(self.config)
+        config.thin, config.dtype = thin, dtype or self.backbone.dtype
+        config.architectures = [type(self).__name__]
+        upload = {key: kwargs.pop(key) for key in ("repo_id", "token", "private", "commit_message") if key in kwargs}
+        push = kwargs.pop("push_to_hub", False)
+        with staged(save_directory) as folder:
+            if thin:
+                delta = cast(make_delta(self, self._merged_factors), dtype)
+                save_file({name: tensor.contiguous().clone() for name, tensor in delta.items()}, folder / DELTA_NAME)
+            else:
+                weights = cast(kwargs.pop("state_dict", None) or self.state_dict(), dtype)
+                super().save_pretrained(folder, state_dict=weights, **kwargs)
+            if not (folder / "adapter_config.json").exists():  # With a config beside it, an adapter passes for a model.
+                custom_object_save(self, folder, config)
+                config.save_pretrained(folder)
+            if self.tokenizer:
+                self.tokenizer.save_pretrained(folder)
+        if push:
+            self.push_to_hub(upload.pop("repo_id", Path(save_directory).name), **upload)
+
+
+def _pin(name: str | os.PathLike[str], revision: str | None, hub: dict[str, Any]) -> dict[str, Any]:
+    """Name a backbone so that the same files are found again: a folder by its full path, a repository by its commit."""
+    if os.path.isdir(name):
+        return {"name": os.path.abspath(name), "revision": None}
+    snapshot = Path(cached_file(name, "config.json", revision=revision, **hub)).parent
+    return {"name": str(name), "revision": snapshot.name}
+
+
+def _longest_input(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None) -> int:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", DEFAULT_BRANCH_TOKENS)
+    if "roberta" in config.model_type:
+        positions -= config.pad_token_id + 1
+    return min(positions, tokenizer.model_max_length if tokenizer else positions, DEFAULT_BRANCH_TOKENS)
+
+
+OpenJevModel.register_for_auto_class()

@@ -1,0 +1,1 @@
+../deciding_openjev.py

@@ -1,0 +1,184 @@
+"""One contract for every backbone: the packed pass equals one row per branch."""
+
+import numpy as np
+import oracle
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from openjev import attention_openjev
+from openjev.attention_openjev import TreeAttention, plan_tree
+from openjev.families_openjev import ADAPTERS
+from openjev.inputs_openjev import flatten, unflatten
+from openjev.packing_openjev import Batch
+from openjev.questions_openjev import parse_request
+
+OTHER = {"state": {"n": [1, 2]}, "questions": [{"type": "choice", "options": ["a", "", "a longer name"]}]}
+CASES = [(name, False) for name in (*ADAPTERS, "gpt2")] + [
+    (name, True) for name in ("bert", "deberta-v2", "modernbert")
+]
+
+
+def readings_of(model, *requests):
+    return [reading for request in requests for reading in model.encode(parse_request(request)).readings]
+
+
+def assert_equals_oracle(model, readings, budget=float("inf")):
+    stock = oracle.stock_copy(model)
+    packed = [row[: len(r.options)] for row, r in zip(model(Batch.of(readings, budget)).logits, readings, strict=True)]
+    plain = [oracle.branch_logits(stock, reading) for reading in readings]
+    torch.testing.assert_close(torch.cat(packed), torch.cat(plain), atol=1e-5, rtol=1e-5)
+    assert torch.cat(plain).std() > 0.05
+
+    for logits in (packed, plain):
+        (-sum(row.log_softmax(0)[0] for row in logits) / len(logits)).backward()
+    for (name, ours), theirs in zip(model.named_parameters(), stock.parameters(), strict=True):
+        if theirs.grad is not None:
+            torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-4, msg=f"{name}: {{}}".format)
+    assert model.get_input_embeddings().weight.grad.abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(("model_type", "nli"), CASES)
+def test_packed_logits_and_gradients_equal_one_row_per_branch(model_type, nli):
+    model = tiny.model(model_type, nli=nli)
+    assert_equals_oracle(model, readings_of(model, tiny.REQUEST, OTHER))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "deberta-v2", "modernbert"])
+def test_a_state_of_several_tiles_split_over_several_passes(model_type, monkeypatch):
+    monkeypatch.setattr(attention_openjev, "MAX_TILE", 16)
+    model = tiny.model(model_type)
+    readings = readings_of(model, tiny.REQUEST, OTHER)
+    assert len(Batch.of(readings, 40).passes) > 1
+    assert_equals_oracle(model, readings, budget=40)
+
+
+def test_deberta_with_its_own_position_projections_and_absolute_positions():
+    settings = {"share_att_key": False, "position_biased_input": True, "type_vocab_size": 2}
+    model = tiny.model(tiny.backbone_config("deberta-v2", **settings))
+    assert_equals_oracle(model, readings_of(model, tiny.REQUEST))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "wide"), [("qwen3", {"sliding_window": 999}), ("modernbert", {"local_attention": 999})]
+)
+def test_the_sliding_window_of_these_tests_matters(model_type, wide):
+    narrow, unbounded = tiny.model(model_type), tiny.model(tiny.backbone_config(model_type, **wide))
+    answers = [tiny.probabilities(model.decide(**tiny.REQUEST)) for model in (narrow, unbounded)]
+    assert np.abs(np.subtract(*answers)).max() > 1e-3
+
+
+@pytest.mark.parametrize("model_type", ["llama", "deberta-v2", "bert"])
+def test_gradient_checkpointing_gives_the_same_gradients(model_type):
+    gradients = []
+    for checkpointing in (False, True):
+        model = tiny.model(model_type).train()
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        torch.manual_seed(1)
+        model(Batch.of(readings_of(model, tiny.REQUEST)), torch.tensor([0, 2, 1, 0])).loss.backward()
+        gradients.append(model.get_input_embeddings().weight.grad)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bert", "deberta-v2"])
+def test_the_backbone_still_works_on_its_own_with_padding(model_type):
+    model = tiny.model(model_type)
+    stock = oracle.stock_copy(model)
+    model.decide(**tiny.REQUEST)
+    inputs = {"input_ids": torch.tensor([[7, 8, 9], [7, 9, 0]]), "attention_mask": torch.tensor([[1, 1, 1], [1, 1, 0]])}
+    torch.testing.assert_close(
+        model.backbone(**inputs)[0][:, :2], stock.backbone(**inputs)[0][:, :2], atol=1e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *(tiny.backbone_config(name, nli=True) for name in ("bert", "deberta-v2", "distilbert", "llama")),
+        tiny.backbone_config("deberta-v2", nli=True, conv_kernel_size=3),
+        tiny.backbone_config("modernbert", nli=True, classifier_pooling="cls"),
+        tiny.backbone_config("modernbert", nli=True, classifier_pooling="mean"),
+        tiny.backbone_config("roberta", nli=True),
+        tiny.backbone_config("xlm-roberta", nli=True),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_entailment_equals_the_stock_classifier_on_each_pair(config):
+    model = tiny.model(config, "entailment")
+    stock = AutoModelForSequenceClassification.from_config(config).eval()
+    stock.load_state_dict(model.backbone.state_dict())
+
+    def odds(hypothesis):
+        inputs = tiny.tokenizer()(tiny.STATE, hypothesis, return_tensors="pt")
+        if getattr(config, "type_vocab_size", 0) < 2:
+            del inputs["token_type_ids"]
+        return stock(**inputs).logits.softmax(1)[0, 1].logit().exp().item()
+
+    team = [odds(f"Which team? The answer is {name}.") for name in ("billing: Charges", "tech support")]
+    refund = odds("They want a refund.")
+    questions = [
+        {"type": "choice", "instructions": "Which team?", "criteria": {"billing": "Charges", "tech_support": None}},
+        {"type": "noul", "instructions": "They want a refund."},
+    ]
+    expected = [team[0] / sum(team), team[1] / sum(team), refund / (1 + refund)]
+    assert tiny.probabilities(model.decide(tiny.STATE, questions)) == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_encoder_that_takes_no_tree_mask_is_pointed_to_the_span_family():
+    with pytest.raises(ValueError, match=r"distilbert encoder .* family='span'"):
+        tiny.model("distilbert")
+
+
+def test_the_entailment_family_needs_an_entailment_label():
+    with pytest.raises(ValueError, match="no NLI model"):
+        tiny.model(tiny.backbone_config("bert"), "entailment")
+
+
+@pytest.mark.parametrize("write", [lambda w: w.data.add_(0.1), lambda w: w.detach()[3, 5].add_(9)])
+def test_deberta_projects_its_relative_table_again_when_a_weight_changes(write):
+    used, fresh = tiny.model("deberta-v2"), tiny.model("deberta-v2")
+    before = used.decide(**tiny.REQUEST)
+    for model in (used, fresh):
+        write(model.backbone.encoder.layer[0].attention.self.key_proj.weight)
+    assert used.decide(**tiny.REQUEST) == fresh.decide(**tiny.REQUEST) != before
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("model_type", ["qwen3", "deberta-v2", "modernbert"])
+def test_a_tiny_row_beside_long_ones_stays_finite_in_half_precision(model_type, dtype):
+    model = tiny.model(model_type)
+    requests = [{"state": "~" * length, "questions": tiny.QUESTIONS} for length in (1, 253, 254, 255)]
+    if model_type != "qwen3":
+        assert [len(readings_of(model, r)[0].question.segment.parent.ids) for r in requests] == [3, 255, 256, 257]
+    exact = model.decide_batch(requests)
+    rounded = model.to(dtype).decide_batch(requests, token_budget=4096)
+    assert {parameter.dtype for parameter in model.decision_head.parameters()} == {torch.float32}
+    for ours, theirs in zip(rounded, exact, strict=True):
+        assert tiny.probabilities(ours) == pytest.approx(tiny.probabilities(theirs), abs=0.1)
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_tiles_equal_a_dense_mask_on_random_forests(seed, causal, gpu):
+    rng = np.random.default_rng(seed)
+    lengths, parents, ancestors, path = [], [], [], []
+    for index in range(60):
+        path = path[: rng.integers(0, 4)]
+        lengths.append(int(rng.choice([1, 3, 20, 70, 600], p=[0.2, 0.4, 0.25, 0.12, 0.03])))
+        parents.append(path[-1] if path else None)
+        ancestors.append(path := [*path, index])
+    positions = np.concatenate(
+        [sum(lengths[a] for a in line[:-1]) + np.arange(lengths[line[-1]]) for line in ancestors]
+    )
+    owner = np.repeat(np.arange(60), lengths)
+    related = np.array([[other in line for other in range(60)] for line in ancestors])
+    sees = torch.tensor(related[owner][:, owner] & (np.abs(positions[:, None] - positions) < 50))
+    query, key, value = torch.randn(3, len(owner), 2, 4, generator=torch.manual_seed(seed))
+    scores = torch.einsum("ihd,jhd->hij", query, key).masked_fill(~(sees.tril() if causal else sees), -torch.inf)
+    expected = torch.einsum("hij,jhd->ihd", (scores / 2).softmax(2), value)
+
+    tree = unflatten(*flatten(plan_tree(lengths, parents, positions, causal, gpu)))
+    torch.testing.assert_close(TreeAttention(tree)(query, key, value, window=50), expected, atol=1e-5, rtol=0)
