@@ -1,4 +1,4 @@
-"""The two tables that say what can be built: families, each a layout and a head, and packed architectures."""
+"""The table of families, each a layout and a head."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .backbones_openjev import Adapter, AttentionStack, BertStack, ClassifierRows, Rows, is_causal
+from .architectures_openjev import ADAPTERS, adapter_class
+from .backbones_openjev import Adapter, ClassifierRows, is_causal
 from .configuration_openjev import OpenJevConfig
-from .deberta_openjev import Deberta
 from .heads_openjev import CLASSIFIERS, EntailmentHead, Head, OptionSetHead, entailment_label
 from .layouts_openjev import Hypotheses, Layout, PairedBranches, TaggedBranches
 from .tokenization_openjev import OpenJevTokenizer
@@ -37,19 +37,6 @@ FAMILIES = {
     "entailment": Family(Hypotheses, EntailmentHead, lambda config: CLASSIFIER),
 }
 
-# An architecture is listed only once a test shows it equal to one row per branch.
-ADAPTERS: dict[str, type[Adapter]] = {
-    "bert": BertStack,
-    "deberta-v2": Deberta,
-    "llama": AttentionStack,
-    "mistral": AttentionStack,
-    "modernbert": AttentionStack,
-    "qwen2": AttentionStack,
-    "qwen3": AttentionStack,
-    "roberta": BertStack,
-    "xlm-roberta": BertStack,
-}
-
 
 def family_named(name: str) -> Family:
     if name not in FAMILIES:
@@ -60,9 +47,7 @@ def family_named(name: str) -> Family:
 def adapt(backbone: PreTrainedModel, config: OpenJevConfig) -> Adapter:
     """The fastest adapter that is exact for this backbone."""
     model_type = backbone.config.model_type
-    kind = ADAPTERS.get(model_type, Rows)
-    if kind is Deberta and not Deberta.fits(backbone.config):
-        kind = Rows
+    kind = adapter_class(backbone.config)
     if config.backbone_class == CLASSIFIER and model_type not in CLASSIFIERS:
         kind = ClassifierRows
     adapter = kind(backbone)

@@ -30,6 +30,8 @@ class Head(nn.Module):
     `forward(hidden, reads, backbone)` gets the kept hidden states in float32 and returns logits, [options].
     """
 
+    capturable = True  # False for a head that reads tensors on the host, and so cannot join a CUDA graph
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the model to any device, but not into half precision."""
 

@@ -20,6 +20,7 @@ class Layout:
     """The base of every layout. A subclass takes its settings from `config.layout` and implements `arrange`."""
 
     reads_images = False
+    order_matters: bool = False  # whether the order of a choice's options changes its answer
 
     def __init__(self, config: OpenJevConfig, tokenizer: OpenJevTokenizer) -> None:
         self.config = config
