@@ -19,6 +19,7 @@ class Example:
         weight: How much each of its questions counts in training.
         columns: The row's other columns, such as `source`, for grouping and splitting.
         place: Where the row came from, for messages: "tickets.csv line 7".
+        correct: For each question, all of its right options, where a row has several and each must outrank the rest.
     """
 
     request: Request
@@ -27,3 +28,4 @@ class Example:
     weight: float = 1.0
     columns: Mapping[str, Any] = field(default_factory=dict)
     place: str = ""
+    correct: tuple[frozenset[int], ...] | None = None

@@ -1,0 +1,101 @@
+"""A row of any source, and how its columns and cells are looked up."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..questions_openjev import Content, RequestError, check_content
+
+TEXT_COLUMNS = ("text", "state")
+UNNAMED = "Unnamed: "  # Starts the name of a column whose header is empty, as in pandas.
+FAULTS_SHOWN = 10
+
+
+class Row(NamedTuple):
+    """`classes` lists the possible labels of each column whose source declares them."""
+
+    cells: Mapping[str, Any]
+    place: str
+    classes: Mapping[str, Sequence[str]] | None = None
+
+    def get(self, name: str) -> Any:
+        column = find_column(self.cells, name)
+        return None if column is None else self.cells[column]
+
+
+def fold(name: str) -> str:
+    """What is left of a name without its letter case and stray spaces."""
+    return " ".join(name.split()).casefold()
+
+
+def as_list(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def listing(names: Iterable[Any], limit: int = 12) -> str:
+    shown = [f"{name!r:.60}" for name in names]
+    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if len(shown) > limit else "")
+
+
+def cell_text(value: Any) -> str:
+    """A cell as it would be typed."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, int | float | Mapping | list | tuple):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def find_column(columns: Mapping[str, Any], name: str) -> str | None:
+    """The column of this name, in any letter case."""
+    if name in columns:
+        return name
+    found = [column for column in columns if fold(str(column)) == fold(name)]
+    if len(found) > 1:
+        raise RequestError(f"the columns {listing(found)} could each be {name!r}; rename one")
+    return found[0] if found else None
+
+
+def text_columns(row: Row, text: Sequence[str]) -> list[str]:
+    """The columns that hold the state: those named in `text`, or else the one called text or state."""
+    columns = []
+    for names in [(name,) for name in text] or [TEXT_COLUMNS]:
+        found = [column for name in names if (column := find_column(row.cells, name)) is not None]
+        if len(found) != 1:
+            fault = f"both {listing(found)} could be the text" if found else f"there is no column {names[0]!r}"
+            raise RequestError(f"{fault}; name the column to read with --text. It has {listing(row.cells)}")
+        columns += found
+    return columns
+
+
+def state_of(row: Row, text: Sequence[str]) -> Content:
+    """One text column is the state itself. Several make an object, by their names."""
+    values = [_trimmed(row.cells[column]) for column in text_columns(row, text)]
+    if all(value is None or value == "" for value in values):
+        raise RequestError("the text is empty; fill it in, or remove the row")
+    state = values[0] if len(values) == 1 else dict(zip(text, values, strict=True))
+    check_content(state, "the text", ("state",))
+    return state
+
+
+def check_rows(rows: Iterable[Row], check: Callable[[Row], object]) -> None:
+    """Run `check` on every row, and report the first few faults together."""
+    faults = []
+    for row in rows:
+        try:
+            check(row)
+        except RequestError as error:
+            faults.append(f"{row.place}: {error}")
+            if len(faults) == FAULTS_SHOWN:
+                faults.append("(later rows were not checked)")
+                break
+    if faults:
+        raise RequestError("\n".join(faults))
+
+
+def _trimmed(value: Any) -> Any:
+    if value is None or isinstance(value, Mapping | list | tuple):
+        return value
+    return None if value != value else cell_text(value).strip()  # NaN is how pandas leaves a cell empty.
