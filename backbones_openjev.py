@@ -33,6 +33,12 @@ class Adapter:
     def __init__(self, backbone: PreTrainedModel) -> None:
         self.backbone = backbone
         self.causal = is_causal(backbone.config)
+        self.capturable = False  # Whether `run` never reads a tensor's values on the host, as a CUDA graph requires.
+
+    @staticmethod
+    def fits(config: PreTrainedConfig) -> bool:
+        """Whether this adapter is exact for a particular variant of its architectures."""
+        return True
 
     @property
     def takes_trees(self) -> bool:
@@ -51,29 +57,40 @@ class Adapter:
 class AttentionStack(Adapter):
     """Models whose tokens meet only in Transformers' attention interface: the stock forward runs with ours in it."""
 
+    def __init__(self, backbone: PreTrainedModel) -> None:
+        super().__init__(backbone)
+        rotary = str(getattr(self.stack.config, "rope_parameters", None))
+        self.capturable = "dynamic" not in rotary and "longrope" not in rotary  # These two look at the positions.
+
+    @property
+    def stack(self) -> PreTrainedModel:
+        return self.backbone.base_model
+
     def run(self, pack: Pack) -> Tensor:
-        model = self.backbone.base_model
-        if model.config._attn_implementation != ATTENTION_NAME:
-            model.config._attn_implementation = ATTENTION_NAME
-        output = model(
-            input_ids=pack.ids[None],
-            # Any 4D mask stops the model from building one over the whole pack. Our attention does not read it.
-            attention_mask=pack.ids.new_empty((1, 1, 0, 0), dtype=torch.bool),
-            tree_attention=TreeAttention(pack.tree),
-            **self.arguments(pack),
-        )
-        return output.last_hidden_state[0][pack.keep]
+        stack = self.stack
+        if stack.config._attn_implementation != ATTENTION_NAME:
+            stack.config._attn_implementation = ATTENTION_NAME
+        hidden = stack(**self.arguments(pack)).last_hidden_state[0]
+        return hidden[pack.keep.to(hidden.device)]
 
     def arguments(self, pack: Pack) -> dict[str, Any]:
-        return {"position_ids": pack.tree.positions[None], **({"use_cache": False} if self.causal else {})}
+        return {
+            "input_ids": pack.ids[None],
+            "position_ids": pack.tree.positions[None],
+            # Any 4D mask stops the model from building one over the whole pack. Our attention does not read it.
+            "attention_mask": pack.ids.new_empty((1, 1, 0, 0), dtype=torch.bool),
+            "tree_attention": TreeAttention(pack.tree),
+            "use_cache": False,
+        }
 
 
 class BertStack(AttentionStack):
     def arguments(self, pack: Pack) -> dict[str, Any]:
-        # RoBERTa numbers its positions from just past the padding id.
-        first = getattr(self.backbone.base_model.embeddings, "padding_idx", -1) + 1
-        types = pack.types.clamp(max=self.backbone.config.type_vocab_size - 1)
-        return {"position_ids": pack.tree.positions[None] + first, "token_type_ids": types[None], "use_cache": False}
+        first = getattr(self.stack.embeddings, "padding_idx", -1) + 1  # RoBERTa counts from just past the padding id.
+        return super().arguments(pack) | {
+            "position_ids": pack.tree.positions[None] + first,
+            "token_type_ids": pack.types[None].clamp(max=self.stack.config.type_vocab_size - 1),
+        }
 
 
 def tree_attention_forward(

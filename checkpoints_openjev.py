@@ -52,17 +52,25 @@ def load_backbone(config: OpenJevConfig, dtype: Any, **hub: Any) -> PreTrainedMo
 
 def refuse_mismatch(source: Any, report: Mapping[str, Any]) -> None:
     """Transformers only warns of missing and extra tensors, and then answers with random weights."""
-    for entry, fault in (("missing_keys", "lacks"), ("unexpected_keys", "has unexpected")):
-        if names := sorted(report.get(entry, ())):
+    faults = {"missing_keys": "lacks", "unexpected_keys": "has unexpected", "mismatched_keys": "has mis-shaped"}
+    for entry, fault in faults.items():
+        if names := sorted(key if isinstance(key, str) else key[0] for key in report.get(entry, ())):
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise ValueError(f"the checkpoint {source} {fault} tensors: {', '.join(names[:5])}{more}")
 
 
-def read_weights(path: str | os.PathLike[str]) -> Weights:
+@contextmanager
+def naming_damage(source: Any) -> Iterator[None]:
+    """The errors of safetensors do not say which file they are about."""
     try:
-        return load_file(path)
+        yield
     except SafetensorError as error:
-        raise ValueError(f"{path} is damaged ({error}); download or copy it again") from None
+        raise ValueError(f"{source} is damaged ({error}); download or copy it again") from None
+
+
+def read_weights(path: str | os.PathLike[str]) -> Weights:
+    with naming_damage(path):
+        return load_file(path)
 
 
 def low_rank_part(delta: Weights) -> Weights:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .inputs_openjev import Pack
 class Deberta(Adapter):
     def __init__(self, backbone: PreTrainedModel) -> None:
         super().__init__(backbone)
+        self.capturable = True
         for layer in backbone.base_model.encoder.layer:
             layer.attention.self.__class__ = PackedSelfAttention
 
@@ -45,10 +47,8 @@ class RelativeAttention(TreeAttention):
         self.keep = pack.keep
         self.table = encoder.get_rel_embedding()
         size, reach = len(self.table), max(tile.reach for tile in pack.tree.tiles)
-        buckets = torch.arange(-reach, reach + 1, device=pack.ids.device)
-        if encoder.position_buckets > 0 and reach > encoder.position_buckets // 2:
-            buckets = make_log_bucket_position(buckets, encoder.position_buckets, encoder.max_relative_positions)
-        rows = (buckets.long() + size // 2).clamp(0, size - 1)
+        limit = encoder.max_relative_positions
+        rows = _rows_by_distance(encoder.position_buckets, limit, pack.ids.device)
 
         def rows_within(distance: int) -> slice:  # No bucket lies further from the middle than its distance.
             return slice(max(size // 2 - distance, 0), min(size // 2 + distance + 1, size))
@@ -56,7 +56,7 @@ class RelativeAttention(TreeAttention):
         self.used = rows_within(reach)
         self.slices = [rows_within(tile.reach) for tile in pack.tree.tiles]
         self.indices = [
-            rows[self.distances(tile) + reach] - used.start
+            (rows - used.start)[self.distances(tile).clamp_(-limit, limit).add_(limit)]
             for tile, used in zip(pack.tree.tiles, self.slices, strict=True)
         ]
 
@@ -66,6 +66,16 @@ class RelativeAttention(TreeAttention):
         index = self.indices[tile].to(query.device).expand(-1, query.shape[1], -1, -1)
         to_position = (query @ table[1][:, rows].mT).gather(3, index)
         return to_position.add_((table[0][:, rows] @ key.mT).gather(2, index))
+
+
+@cache
+def _rows_by_distance(bucket_count: int, limit: int, device: torch.device) -> Tensor:
+    """The table's row for each distance from `-limit` to `limit`. Longer distances share the rows at its ends."""
+    with torch.inference_mode(False):
+        distances = torch.arange(-limit, limit + 1)
+        middle = bucket_count if bucket_count > 0 else limit
+        buckets = make_log_bucket_position(distances, bucket_count, limit).long() if bucket_count > 0 else distances
+        return (buckets + middle).clamp(0, 2 * middle - 1).to(device)
 
 
 class PackedSelfAttention(DisentangledSelfAttention):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,6 +25,7 @@ from .checkpoints_openjev import (
     load_backbone,
     low_rank_part,
     make_delta,
+    naming_damage,
     read_weights,
     refuse_mismatch,
     staged,
@@ -31,6 +33,7 @@ from .checkpoints_openjev import (
 from .configuration_openjev import OpenJevConfig
 from .deciding_openjev import DecisionMixin
 from .families_openjev import adapt, family_named
+from .graphs_openjev import Graphs, round_up
 from .inputs_openjev import Inputs, flatten, plan_inputs, unflatten
 from .layouts_openjev import Layout
 from .packing_openjev import Batch
@@ -73,6 +76,8 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         self.decision_head = family_named(config.family).head(config, **config.head).float()
         self.runner = adapt(self.backbone, config)
         self._layout: Layout | None = None
+        self._graphs = Graphs()
+        self.loaded_thin = False
         self._merged_factors: Weights = {}
         self.post_init()
 
@@ -106,15 +111,28 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
             batch: Questions from `encode`, gathered by `Batch.of` or `pack`.
             labels: Each question's right option, [questions], or its target distribution, shaped as the logits.
         """
-        device = torch.device("cpu") if self.device.type == "meta" else self.device  # Offloaded weights are "meta".
-        flat, outline = flatten(plan_inputs(batch, self.runner.plan, self.runner.causal, device.type != "cpu"))
-        logits = self._logits(unflatten(flat.to(device), outline))
+        device = self.device
+        if device.type == "meta":  # Offloaded weights, whose hooks move the inputs.
+            device = torch.device("cpu")
+        rounded = round_up(batch) if self._may_replay(device) else None
+        flat, outline = flatten(
+            plan_inputs(rounded or batch, self.runner.plan, self.runner.causal, device.type != "cpu")
+        )
+        if rounded:
+            logits = self._graphs.run(self, self._logits, flat, outline)
+        else:
+            logits = self._logits(unflatten(flat.to(device, non_blocking=device.type == "cuda"), outline))
         if labels is None:
             return DecisionOutput(logits=logits)
         log_p, labels = logits.log_softmax(dim=1), labels.to(logits.device)
         if labels.dim() == 1:
             return DecisionOutput(nn.functional.nll_loss(log_p, labels), logits)
         return DecisionOutput(-(labels * log_p.masked_fill(labels == 0, 0)).sum(dim=1).mean(), logits)
+
+    def _may_replay(self, device: torch.device) -> bool:
+        if device.type != "cuda" or self.training or torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"):
+            return False
+        return self.runner.capturable and self.decision_head.capturable
 
     def _logits(self, inputs: Inputs) -> Tensor:
         reads = inputs.reads
@@ -163,6 +181,9 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         else:
             module = load_backbone(config, dtype, **hub)
         config.text_config = module.config
+        if tokenizer and (prepare := getattr(family_named(family), "prepare", None)):
+            tokenizer = OpenJevTokenizer.wrap(tokenizer)
+            prepare(config, module, tokenizer)
         model = cls(config, module)
         if tokenizer:
             model.tokenizer = tokenizer
@@ -175,37 +196,48 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         hub = {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
         place = {**hub, **{key: kwargs[key] for key in ("revision", "subfolder") if key in kwargs}}
         dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
+        adapter = dict(kwargs.pop("adapter_kwargs", None) or {})  # AutoModel's note that it was given a PEFT folder.
+        adapter_name = kwargs.pop("adapter_name", None)
         if (config := kwargs.pop("config", None)) is None:
             config, kwargs = OpenJevConfig.from_pretrained(name, return_unused_kwargs=True, **kwargs)
             kwargs |= place
         kwargs["dtype"] = default_dtype(config, kwargs.get("device_map")) if dtype == "auto" else dtype
-        wants_report = kwargs.pop("output_loading_info", False)
+        wants_report = kwargs.get("output_loading_info", False)
+        kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # `refuse_mismatch` names the tensors.
 
         if config.thin:
             delta = read_weights(cached_file(name, DELTA_NAME, **place))
             model, report = cls._from_delta(config, delta, hub, kwargs)
             model.name_or_path = model.config.name_or_path = str(name)
         else:
-            model, report = super().from_pretrained(name, config=config, output_loading_info=True, **kwargs)
+            with naming_damage(f"a weights file of {name}"):
+                model, report = super().from_pretrained(name, config=config, **kwargs)
         refuse_mismatch(name, report)
         if cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False, **place):
             model.tokenizer = OpenJevTokenizer.from_pretrained(name, **place)
+        if adapter_path := adapter.pop("_adapter_model_path", None):
+            model.load_adapter(adapter_path, adapter_name, adapter_kwargs=hub | adapter)
         return (model, report) if wants_report else model
 
     @classmethod
     def _from_delta(
         cls, config: OpenJevConfig, delta: Weights, hub: dict[str, Any], kwargs: dict[str, Any]
     ) -> tuple[Self, dict[str, Any]]:
-        adapter = dict(kwargs.pop("adapter_kwargs", None) or {})
         weights = apply_delta(load_backbone(config, kwargs["dtype"], **hub), delta)
-        model, report = super().from_pretrained(
-            None, config=config, state_dict=weights, output_loading_info=True, **kwargs
-        )
-        model.config.thin = False
+        model, report = super().from_pretrained(None, config=config, state_dict=weights, **kwargs)
+        model.config.thin, model.loaded_thin = False, True
         model._merged_factors = low_rank_part(delta)
-        if adapter_path := adapter.pop("_adapter_model_path", None):
-            model.load_adapter(adapter_path, adapter_kwargs=adapter)
         return model, report
+
+    def load_adapter(self, peft_model_id: str | None = None, adapter_name: str | None = None, **kwargs: Any) -> Any:
+        """Attach a PEFT adapter, with the head that was trained beside it, which Transformers 5.17 leaves out."""
+        report = super().load_adapter(peft_model_id, adapter_name, **kwargs)
+        if peft_model_id is not None:
+            peft = import_module("peft")
+            saved = peft.load_peft_weights(str(peft_model_id), "cpu", **kwargs.get("adapter_kwargs") or {})
+            weights = {name.removeprefix("base_model.model."): tensor for name, tensor in saved.items()}
+            peft.set_peft_model_state_dict(self, weights, adapter_name or "default")
+        return report
 
     def save_pretrained(
         self,

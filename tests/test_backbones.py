@@ -9,13 +9,13 @@ from transformers import AutoModelForSequenceClassification
 
 from openjev import attention_openjev
 from openjev.attention_openjev import TreeAttention, plan_tree
-from openjev.families_openjev import ADAPTERS
+from openjev.architectures_openjev import ADAPTERS
 from openjev.inputs_openjev import flatten, unflatten
-from openjev.packing_openjev import Batch
+from openjev.packing_openjev import Batch, Reading, Segment
 from openjev.questions_openjev import parse_request
 
 OTHER = {"state": {"n": [1, 2]}, "questions": [{"type": "choice", "options": ["a", "", "a longer name"]}]}
-CASES = [(name, False) for name in (*ADAPTERS, "gpt2")] + [
+CASES = [(name, False) for name in (*ADAPTERS, "gpt2") if name != "qwen3_5"] + [
     (name, True) for name in ("bert", "deberta-v2", "modernbert")
 ]
 
@@ -35,7 +35,7 @@ def assert_equals_oracle(model, readings, budget=float("inf")):
         (-sum(row.log_softmax(0)[0] for row in logits) / len(logits)).backward()
     for (name, ours), theirs in zip(model.named_parameters(), stock.parameters(), strict=True):
         if theirs.grad is not None:
-            torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-4, msg=f"{name}: {{}}".format)
+            assert (ours.grad - theirs.grad).abs().max() <= 1e-5 * max(1, theirs.grad.abs().max()), name
     assert model.get_input_embeddings().weight.grad.abs().max() > 1e-3
 
 
@@ -45,13 +45,25 @@ def test_packed_logits_and_gradients_equal_one_row_per_branch(model_type, nli):
     assert_equals_oracle(model, readings_of(model, tiny.REQUEST, OTHER))
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "deberta-v2", "modernbert"])
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_text", "deberta-v2", "modernbert"])
 def test_a_state_of_several_tiles_split_over_several_passes(model_type, monkeypatch):
     monkeypatch.setattr(attention_openjev, "MAX_TILE", 16)
     model = tiny.model(model_type)
     readings = readings_of(model, tiny.REQUEST, OTHER)
     assert len(Batch.of(readings, 40).passes) > 1
     assert_equals_oracle(model, readings, budget=40)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_gated_delta_with_segments_shorter_than_the_convolution_and_longer_than_a_chunk(seed):
+    rng = np.random.default_rng(seed)
+
+    def segment(parent=None):
+        return Segment(rng.integers(6, 400, rng.choice([1, 1, 2, 3, 20, 63, 64, 65, 140])).tolist(), parent)
+
+    stems = [segment(root) for root in (segment(), segment(), segment()) for _ in range(2)]
+    readings = [Reading("choice", stem.span(-1), [segment(stem).span(-1) for _ in range(3)]) for stem in stems]
+    assert_equals_oracle(tiny.model("qwen3_5_text"), readings)
 
 
 def test_deberta_with_its_own_position_projections_and_absolute_positions():
@@ -69,7 +81,7 @@ def test_the_sliding_window_of_these_tests_matters(model_type, wide):
     assert np.abs(np.subtract(*answers)).max() > 1e-3
 
 
-@pytest.mark.parametrize("model_type", ["llama", "deberta-v2", "bert"])
+@pytest.mark.parametrize("model_type", ["llama", "deberta-v2", "bert", "qwen3_5_text"])
 def test_gradient_checkpointing_gives_the_same_gradients(model_type):
     gradients = []
     for checkpointing in (False, True):

@@ -58,6 +58,17 @@ BACKBONES = {
     "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2, "cls_token_id": 1, "sep_token_id": 2},
     "qwen2": {"num_key_value_heads": 2, **SLIDING},
     "qwen3": {"num_key_value_heads": 2, "head_dim": 8, **SLIDING},
+    "qwen3_5_text": {
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 6,
+        "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+    },
     "roberta": {"type_vocab_size": 1},
     "xlm-roberta": {"type_vocab_size": 1},
 }
@@ -106,6 +117,9 @@ def model(backbone="llama", family="branch", nli=False, seed=0, **settings):
     for name, parameter in result.decision_head.named_parameters():
         if "compatibility" in name:  # A fresh head scores every option alike, which would hide mistakes.
             torch.nn.init.normal_(parameter, std=0.2)
+    for name, parameter in result.backbone.named_parameters():
+        if name.endswith("A_log"):  # A recurrent state that forgets within a token or two would hide them as well.
+            torch.nn.init.uniform_(parameter, -6, -1)
     return result
 
 

@@ -1,0 +1,119 @@
+"""Small passes on a GPU spend their time launching kernels, so those that recur are replayed as CUDA graphs."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .attention_openjev import GPU_DENSE_TOKENS
+from .inputs_openjev import Inputs, unflatten
+from .packing_openjev import Batch, Segment
+
+SIGHTINGS_BEFORE_CAPTURE = 2  # A capture costs about three plain passes, so a shape first has to show that it recurs.
+MAX_GRAPHS = 256
+MAX_SHAPES_COUNTED = 10_000
+
+
+def round_up(batch: Batch) -> Batch | None:
+    """The batch with unread filler, so that states of about one length share a graph. None if it is too large."""
+    tokens = sum(len(segment.ids) for segment in batch.passes[0])
+    if len(batch.passes) > 1 or tokens > GPU_DENSE_TOKENS:
+        return None
+    filler = -tokens % (32 if tokens <= 256 else 64)
+    return replace(batch, passes=[[*batch.passes[0], Segment([0] * filler)]]) if filler else batch
+
+
+class Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensor
+    output: Tensor
+
+
+class Snapshot:
+    """What a graph takes for granted about a model: which modules and hooks it has, and where its tensors lie.
+
+    It keeps flat lists of the modules' own tables, since walking the model would take longer than a small pass.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = [module for child in model.children() for module in child.modules()]
+        self.plain = all(map(_is_plain, modules))
+        self._tensors = [table for module in modules for table in (module._parameters, module._buffers) if table]
+        self._tables = [model._modules]
+        self._tables += [table for m in modules for table in (m._modules, m._forward_hooks, m._forward_pre_hooks)]
+        self._taken = self._addresses(), [table.copy() for table in self._tables]
+
+    def holds(self) -> bool:
+        return self._taken == (self._addresses(), self._tables)
+
+    def _addresses(self) -> list[int]:
+        return [tensor.data_ptr() for table in self._tensors for tensor in table.values() if tensor is not None]
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Adapters, offloading, sharding, quantisation and hooks all decide things in Python, which a replay would skip."""
+    home = type(module).__module__
+    known = home.startswith(("torch.nn.modules.", "transformers.models.", "transformers.act")) or home.endswith(
+        "_openjev"
+    )
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return known and not hooked and all(type(p) is nn.Parameter for p in module.parameters(recurse=False))
+
+
+class Graphs:
+    """One model's graphs. They read its weights in place, so training between calls does not outdate them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._captured: OrderedDict[Any, Captured] = OrderedDict()
+        self._sightings: Counter[Any] = Counter()
+        self._snapshot: Snapshot | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graphs, ()  # A copy of the model starts afresh.
+
+    def run(self, model: nn.Module, compute: Callable[[Inputs], Tensor], flat: Tensor, outline: Any) -> Tensor:
+        """`compute` of the inputs that `flat` and `outline` describe."""
+        device = next(model.parameters()).device
+        with self._lock, torch.cuda.device(device):
+            if not (self._snapshot and self._snapshot.holds()):
+                self._captured.clear()
+                self._snapshot = Snapshot(model)
+                self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+            if outline not in self._captured and self._snapshot.plain and self._recurs(outline):
+                with torch.inference_mode(False), torch.no_grad():  # Its tensors must outlast any inference mode.
+                    self._capture(compute, flat.to(device), outline)
+            if captured := self._captured.get(outline):
+                self._captured.move_to_end(outline)
+                captured.inputs.copy_(flat, non_blocking=True)
+                captured.graph.replay()
+                return captured.output.clone()
+        return compute(unflatten(flat.to(device), outline))
+
+    def _recurs(self, outline: Any) -> bool:
+        if len(self._sightings) > MAX_SHAPES_COUNTED:
+            self._sightings.clear()
+        self._sightings[outline] += 1
+        return self._sightings[outline] > SIGHTINGS_BEFORE_CAPTURE
+
+    def _capture(self, compute: Callable[[Inputs], Tensor], flat: Tensor, outline: Any) -> None:
+        graph, inputs = torch.cuda.CUDAGraph(), unflatten(flat, outline)
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            compute(inputs)  # cuBLAS sets up each stream on first use, which a capture cannot record.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                output = compute(inputs)
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self._captured[outline] = Captured(graph, flat, output)
+        del self._sightings[outline]
+        if len(self._captured) > MAX_GRAPHS:
+            self._captured.popitem(last=False)

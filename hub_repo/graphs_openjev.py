@@ -1,0 +1,1 @@
+../graphs_openjev.py

@@ -1,0 +1,1 @@
+../architectures_openjev.py

@@ -1,0 +1,1 @@
+../gated_delta_openjev.py
