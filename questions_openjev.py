@@ -134,8 +134,11 @@ def parse_json(text: str | bytes) -> Any:
         raise RequestError(f"not valid JSON: {error}", kind="schema") from None
 
 
-def parse_request(request: Any, limits: bool = True) -> Request:
-    """Check `{"state": ..., "questions": ..., "images": ...}`. `limits=False` lifts the caps on options and levels."""
+def parse_request(request: Any, limits: bool = True, strict: bool = False) -> Request:
+    """Check `{"state": ..., "questions": ..., "images": ...}`.
+
+    `limits=False` lifts the caps on options and levels. `strict=True` refuses the short forms that Jev does not have.
+    """
     if not isinstance(request, Mapping):
         raise _wrong_type("a request", request, "an object with 'state' and 'questions'", ())
     state, questions, images = request.get("state"), request.get("questions"), request.get("images")
@@ -144,6 +147,8 @@ def parse_request(request: Any, limits: bool = True) -> Request:
         raise _wrong_type("'images'", images, "a list", ("images",))
     if request.get("assets"):
         raise RequestError("'assets' are not read here; pass pictures as 'images'", ("assets",))
+    if strict:
+        _refuse_short_forms(questions)
     return Request(
         request["state"], parse_questions(questions, limits), tuple(images or ()), isinstance(questions, Mapping)
     )
@@ -183,6 +188,20 @@ def check_content(value: Any, what: str, path: Path) -> None:
         if not (level := inner):
             return None
     raise RequestError(f"{what} is nested more than {MAX_DEPTH} deep; flatten it", path)
+
+
+def _refuse_short_forms(questions: Any) -> None:
+    if not isinstance(questions, Mapping):
+        raise _wrong_type("'questions'", questions, "an object of questions by id", ("questions",))
+    for question_id, question in questions.items():
+        if not isinstance(question, Mapping):
+            continue
+        path, criteria = ("questions", question_id, "criteria"), question.get("criteria")
+        with naming(f"question {question_id!r}"):
+            if "options" in question:
+                raise RequestError("Jev has no field 'options'; call it 'criteria'", path, "schema")
+            if question.get("type") == "choice" and not isinstance(criteria, Mapping):
+                raise _wrong_type("'criteria'", criteria, "an object of names, each with a description or null", path)
 
 
 def _parse_question(question_id: Any, question: Any, limits: bool) -> Question:
