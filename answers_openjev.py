@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .questions_openjev import Question, QuestionType
 
 Answer: TypeAlias = dict[str, Any]
 Confidence: TypeAlias = Callable[[Sequence[float], QuestionType], float]
+CostTable: TypeAlias = Mapping[str, Mapping[str, float]]  # by action, then by the option that proves right
 
 JEV_FIELDS = ("type", "choice", "score", "noul", "probabilities", "legend", "confidence")
 
@@ -62,3 +63,21 @@ def make_answer(question: Question, p: Sequence[float], confidence: Confidence =
     answer["probabilities"] = dict(zip(keys, p, strict=True))
     answer["confidence"] = min(1.0, max(0.0, confidence(p, question.type))) if len(p) > 1 else 1.0
     return answer
+
+
+def least_cost_action(answer: Answer, costs: CostTable) -> dict[str, Any]:
+    """The `action` of least expected cost, and the `expected_costs` of them all. The first action wins a tie."""
+    p = {"false": 1 - answer["noul"], "true": answer["noul"]} if answer["type"] == "noul" else answer["probabilities"]
+    check_costs(costs, list(p))
+    expected = {action: sum(share * row[key] for key, share in p.items()) for action, row in costs.items()}
+    return {"action": min(expected, key=expected.__getitem__), "expected_costs": expected}
+
+
+def check_costs(costs: CostTable, keys: Sequence[str]) -> None:
+    if not isinstance(costs, Mapping) or not costs:
+        raise ValueError("a cost table must map each action to its cost under each option")
+    for action, row in costs.items():
+        if not isinstance(row, Mapping) or set(row) != set(keys):
+            raise ValueError(f"the action {action!r} needs one cost for each of the options {list(keys)}")
+        if not all(isinstance(cost, int | float) and math.isfinite(cost) for cost in row.values()):
+            raise ValueError(f"the costs of the action {action!r} must be finite numbers")
