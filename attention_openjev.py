@@ -39,6 +39,7 @@ class Tree(NamedTuple):
     keys: Array | None  # the keys of all tiles, end to end; None if that is every token in order
     queries: Array | None  # the same for queries
     rows: Array | None  # [tokens] where each token stands in `queries`
+    lanes: Array | None = None  # [tokens] two different lanes are hidden from each other, unless one is 0
 
 
 def plan_tree(lengths: Sequence[int], parents: Sequence[int | None], positions: Array, causal: bool, gpu: bool) -> Tree:
@@ -61,12 +62,24 @@ def plan_tree(lengths: Sequence[int], parents: Sequence[int | None], positions: 
     for start, stop, root in _query_ranges(lengths, parents):
         end = stops[np.searchsorted(stops, stop)]
         blocks.append((tokens[start:stop], root + np.flatnonzero((first[root:end] < stop) & (last[root:end] > start))))
+    tree = _tile(blocks, first, last, positions, gpu)
+    if gpu:
+        return tree
+    in_order = sum(len(keys) for _, keys in blocks) == len(tokens)
+    return tree._replace(keys=None if in_order else tree.keys, queries=None, rows=None)
+
+
+def plan_groups(groups: list[tuple[Array, Array]], gpu: bool) -> Tree:
+    """Plan attention from one tensor to another. Each query is in one (queries, keys) group, and sees all its keys."""
+    zeros = np.zeros(max(keys.max() for _, keys in groups) + 1, dtype=np.int64)
+    return _tile(groups, zeros, zeros + sum(len(queries) for queries, _ in groups), zeros, gpu)
+
+
+def _tile(blocks: list[tuple[Array, Array]], first: Array, last: Array, positions: Array, gpu: bool) -> Tree:
     tiles = _stack_by_shape(blocks, positions) if gpu else [_stack([block], positions) for block in blocks]
     keys = np.concatenate([tile.keys.ravel() for tile in tiles])
-    if not gpu:
-        return Tree(first, last, positions, tiles, None if len(keys) == len(tokens) else keys, None, None)
     queries = np.concatenate([tile.queries.ravel() for tile in tiles])
-    rows = np.empty_like(tokens)
+    rows = np.empty(queries.max() + 1, dtype=np.int64)
     rows[queries] = np.arange(len(queries))
     return Tree(first, last, positions, tiles, keys, queries, rows)
 
@@ -160,6 +173,8 @@ class TreeAttention:
             queries, keys = tile.queries[:, None, :, None], tile.keys[:, None, None]
             real = torch.arange(keys.shape[-1], device=keys.device) < tile.key_counts[:, None, None, None]
             seen = (self.tree.first[keys] <= queries) & (queries < self.tree.last[keys]) & real
+            if (lanes := self.tree.lanes) is not None:
+                seen &= (lanes[queries] == lanes[keys]) | (lanes[queries] == 0) | (lanes[keys] == 0)
             if window is not None and window <= tile.reach:
                 seen &= self.distances(tile).abs() < window
             self._masks[index, window, dtype] = torch.where(seen, 0.0, -torch.inf).to(dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -16,6 +17,7 @@ from .configuration_openjev import OpenJevConfig
 from .layouts_openjev import Layout
 from .packing_openjev import Encoding, pack
 from .questions_openjev import Content, Request, naming, parse_request
+from .tournament_openjev import narrow
 
 Answers: TypeAlias = dict[str, Answer] | list[Answer]
 Logits: TypeAlias = list[list[float]]  # one request's, by question and option
@@ -91,6 +93,41 @@ class DecisionMixin:
                 encodings.append(self.encode(checked[-1], truncate))
         rows = zip(checked, encodings, self.predict(encodings, token_budget, progress), strict=True)
         return [self.answer(*row, confidence) for row in rows]
+
+    def tournament(
+        self,
+        state: Content,
+        questions: Mapping[str, Any] | Sequence[Any],
+        *,
+        group_size: int = 16,
+        images: Sequence[Any] | None = None,
+        truncate: bool = False,
+        confidence: str = "jev",
+        token_budget: int | None = None,
+    ) -> Any:
+        """`decide` for choices of any width. A wide one is asked in groups, whose winners meet in a final.
+
+        Its `probabilities` and `confidence` then cover **only the finalists**, and `eliminated` lists the other
+        options. They say how the finalists compare, and not how likely it is that the right option is among them.
+        """
+        confidence_named(confidence)
+        if not isinstance(group_size, int) or group_size < 2:
+            raise ValueError(f"group_size must be a whole number of at least 2, not {group_size!r}")
+        request = parse_request({"state": state, "questions": questions, "images": images}, limits=False)
+        finals, dropped = zip(
+            *(narrow(self, request, question, group_size, truncate, token_budget) for question in request.questions),
+            strict=True,
+        )
+        final = replace(request, questions=finals)
+        encoding = self.encode(final, truncate)
+        encoding = encoding._replace(dropped=list(map(max, encoding.dropped, dropped)))
+        answers = self.answer(final, encoding, self.predict([encoding], token_budget)[0], confidence)
+        for question, answer in zip(
+            request.questions, answers.values() if isinstance(answers, dict) else answers, strict=True
+        ):
+            if question.type == "choice" and len(question.options) > group_size:
+                answer["eliminated"] = [key for key in question.keys if key not in answer["probabilities"]]
+        return answers
 
     def systemone(
         self, request: Mapping[str, Any], *, details: bool = False, truncate: bool = False, confidence: str = "jev"

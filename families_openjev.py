@@ -11,10 +11,17 @@ from .architectures_openjev import ADAPTERS, adapter_class
 from .backbones_openjev import Adapter, ClassifierRows, is_causal
 from .configuration_openjev import OpenJevConfig
 from .heads_openjev import CLASSIFIERS, EntailmentHead, Head, OptionSetHead, entailment_label
+from .images_openjev import WithImages, sees_images
+from .joint_openjev import JointHead, JointLayout
 from .layouts_openjev import Hypotheses, Layout, PairedBranches, TaggedBranches
+from .marker_openjev import MarkerHead, MarkerLayout
+from .readout_openjev import ReadoutHead, ReadoutLayout, match_lm_head
+from .span_openjev import SpanHead, SpanLayout
 from .tokenization_openjev import OpenJevTokenizer
 
 CLASSIFIER = "AutoModelForSequenceClassification"
+LANGUAGE_MODEL = "AutoModelForCausalLM"
+VISION_LANGUAGE_MODEL = "AutoModelForImageTextToText"
 
 
 class Family(NamedTuple):
@@ -22,6 +29,7 @@ class Family(NamedTuple):
     head: Callable[..., Head]  # (config, **config.head)
     backbone_class: Callable[[PreTrainedConfig], str]  # the auto class that loads a new backbone
     nested: bool = False  # whether segments have children
+    prepare: Callable[..., None] | None = None  # (config, backbone, tokenizer): completes the config of a new model
 
 
 def _branch_layout(config: OpenJevConfig, tokenizer: OpenJevTokenizer, **settings: Any) -> Layout:
@@ -32,9 +40,17 @@ def _branch_backbone_class(config: PreTrainedConfig) -> str:
     return CLASSIFIER if entailment_label(config) is not None and config.model_type in CLASSIFIERS else "AutoModel"
 
 
+def _joint_backbone_class(config: PreTrainedConfig) -> str:
+    return VISION_LANGUAGE_MODEL if sees_images(config) else LANGUAGE_MODEL if is_causal(config) else "AutoModel"
+
+
 FAMILIES = {
     "branch": Family(_branch_layout, OptionSetHead, _branch_backbone_class, nested=True),
     "entailment": Family(Hypotheses, EntailmentHead, lambda config: CLASSIFIER),
+    "readout": Family(ReadoutLayout, ReadoutHead, lambda config: LANGUAGE_MODEL, nested=True, prepare=match_lm_head),
+    "span": Family(SpanLayout, SpanHead, lambda config: "AutoModel"),
+    "marker": Family(MarkerLayout, MarkerHead, lambda config: "AutoModel"),
+    "joint": Family(JointLayout, JointHead, _joint_backbone_class),
 }
 
 
@@ -56,4 +72,4 @@ def adapt(backbone: PreTrainedModel, config: OpenJevConfig) -> Adapter:
             f"this {model_type} encoder cannot take the tree mask that the {config.family} family needs; "
             f"use family='span', or one of {', '.join(ADAPTERS)}, or any causal model"
         )
-    return adapter
+    return WithImages(adapter) if config.backbone_class == VISION_LANGUAGE_MODEL else adapter

@@ -73,6 +73,24 @@ def self_attention(module: nn.MultiheadAttention, x: Tensor, attention: TreeAtte
     return module.out_proj(attention(query, key, value, dropout=module.dropout * module.training).flatten(1))
 
 
+def cross_attention(module: nn.MultiheadAttention, x: Tensor, memory: Tensor, attention: TreeAttention) -> Tensor:
+    """As `self_attention`, with keys and values from `memory`."""
+    projected = project(module, x, memory)
+    return module.out_proj(attention(*projected, dropout=module.dropout * module.training).flatten(1))
+
+
+def project(module: nn.MultiheadAttention, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The queries of `x`, and the keys and values of `memory`, each [rows, heads, width]."""
+    weight, bias, width = module.in_proj_weight, module.in_proj_bias, module.embed_dim
+    key, value = linear(memory, weight[width:], bias[width:]).unflatten(1, (2, module.num_heads, -1)).unbind(1)
+    return linear(x, weight[:width], bias[:width]).unflatten(1, (module.num_heads, -1)), key, value
+
+
+def vocabulary_rows(weight: Tensor, tokens: Tensor) -> Tensor:
+    """Some rows of an embedding or LM head, in float32, wherever that matrix lives."""
+    return weight[tokens.to(weight.device)].to(tokens.device, torch.float32)
+
+
 class InteractorBlock(nn.Module):
     def __init__(self, width: int, heads: int, ffn_dim: int, dropout: float) -> None:
         super().__init__()

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from .attention_openjev import Array, Tree, plan_tree
-from .packing_openjev import Batch, Segment, Span
+from .attention_openjev import Array, Tree, plan_groups, plan_tree
+from .packing_openjev import Batch, Reading, Segment, Span
 from .questions_openjev import QUESTION_TYPES
 
 
@@ -40,6 +40,31 @@ class Spans(NamedTuple):
         return embedding_bag(self.rows, hidden, self.offsets, mode="mean")
 
 
+class Labels(NamedTuple):
+    """The label tokens of all questions, end to end."""
+
+    rows: Array  # [labels] the kept hidden state that predicts each
+    options: Array  # [labels] the option that it stands for
+    tokens: Array  # [labels]
+
+
+class WholeRows(NamedTuple):
+    """For a head that runs on every token of rows that each hold one question."""
+
+    tree: Tree  # lets the tokens of one row see each other
+    types: Array  # [tokens] the type of each one's question
+
+
+class JointRows(NamedTuple):
+    """For a head that looks at every token of rows that each hold several questions."""
+
+    ids: Array  # [tokens]
+    ends: Array  # [questions] the last token of each one's row
+    options_to_row: Tree
+    questions_to_row: Tree
+    questions_to_questions: Tree
+
+
 class Reads(NamedTuple):
     """What a head needs beside the hidden states. The options of all questions stand end to end, unpadded."""
 
@@ -50,6 +75,7 @@ class Reads(NamedTuple):
     slots: Array  # [options] its index within that question
     siblings: Tree  # lets the options of one question see each other
     width: int  # the most options that a question has
+    extra: Any = None  # Labels, WholeRows or JointRows, if the readings ask for them
 
 
 class Inputs(NamedTuple):
@@ -86,8 +112,9 @@ def plan_inputs(batch: Batch, plan_extra: Callable[[Forest], Any], causal: bool,
 
     questions = _locate([reading.question for reading in batch.readings], starts)
     options = _locate([span for reading in batch.readings for span in reading.options], starts)
-    kept = np.zeros(bounds[-1], dtype=bool)
-    kept[questions.rows] = kept[options.rows] = True
+    prompts = _array(starts[at.segment] + at.start for reading in batch.readings for at, _, _ in reading.labels)
+    kept = np.full(bounds[-1], batch.readings[0].row is not None)
+    kept[questions.rows] = kept[options.rows] = kept[prompts] = True
     row_of = np.cumsum(kept) - 1
 
     packs, start = [], 0
@@ -107,7 +134,52 @@ def plan_inputs(batch: Batch, plan_extra: Callable[[Forest], Any], causal: bool,
         siblings=plan_tree(counts, [None] * len(counts), slots, causal=False, gpu=gpu),
         width=max(counts),
     )
+    if len(prompts):
+        reads = reads._replace(extra=_plan_labels(batch.readings, row_of[prompts]))
+    elif batch.readings[0].joint:
+        reads = reads._replace(extra=_plan_joint_rows(batch.readings, reads, starts, packs, gpu))
+    elif batch.readings[0].row:
+        reads = reads._replace(extra=_plan_whole_rows(batch.readings, segments, packs, causal, gpu))
     return Inputs(packs, reads)
+
+
+def _plan_labels(readings: list[Reading], rows: Array) -> Labels:
+    firsts = accumulate((len(reading.options) for reading in readings), initial=0)
+    options = (
+        first + label.option for reading, first in zip(readings, firsts, strict=False) for label in reading.labels
+    )
+    return Labels(rows, _array(options), _array(label.token for reading in readings for label in reading.labels))
+
+
+def _plan_whole_rows(
+    readings: list[Reading], segments: list[Segment], packs: list[Pack], causal: bool, gpu: bool
+) -> WholeRows:
+    lengths = [len(segment.ids) for segment in segments]
+    types = {reading.row: QUESTION_TYPES.index(reading.type) for reading in readings}
+    if len(packs) == 1 and not causal:
+        tree = packs[0].tree._replace(lanes=None)
+    else:
+        tree = plan_tree(lengths, [None] * len(lengths), _ramps(np.array(lengths)), causal=False, gpu=gpu)
+    return WholeRows(tree, np.repeat([types.get(segment, 0) for segment in segments], lengths))
+
+
+def _plan_joint_rows(
+    readings: list[Reading], reads: Reads, starts: dict[Segment, int], packs: list[Pack], gpu: bool
+) -> JointRows:
+    members: dict[Any, list[int]] = defaultdict(list)
+    for index, reading in enumerate(readings):
+        members[reading.row].append(index)
+    tokens = {row: starts[row] + np.arange(len(row.ids)) for row in members}
+    questions = {row: _array(indices) for row, indices in members.items()}
+    return JointRows(
+        ids=np.concatenate([pack.ids for pack in packs]),
+        ends=_array(tokens[reading.row][-1] for reading in readings),
+        options_to_row=plan_groups(
+            [(np.flatnonzero(np.isin(reads.owners, questions[row])), tokens[row]) for row in members], gpu
+        ),
+        questions_to_row=plan_groups([(questions[row], tokens[row]) for row in members], gpu),
+        questions_to_questions=plan_groups([(questions[row], questions[row]) for row in members], gpu),
+    )
 
 
 def _plan_pack(forest: Forest, keep: Array, extra: Any, causal: bool, gpu: bool) -> Pack:
@@ -120,7 +192,10 @@ def _plan_pack(forest: Forest, keep: Array, extra: Any, causal: bool, gpu: bool)
             positions[stop - len(segment.ids) : stop] = segment.positions
         if segment.types:
             types[stop - len(segment.ids) : stop] = segment.types
-    return Pack(ids, types, plan_tree(forest.lengths, forest.parents, positions, causal, gpu), keep, extra)
+    tree = plan_tree(forest.lengths, forest.parents, positions, causal, gpu)
+    if any(segment.lanes for segment in segments):
+        tree = tree._replace(lanes=_array(chain.from_iterable(s.lanes or [0] * len(s.ids) for s in segments)))
+    return Pack(ids, types, tree, keep, extra)
 
 
 def _locate(spans: Sequence[Span | None], starts: dict[Segment, int]) -> Spans:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .configuration_openjev import OpenJevConfig
 from .packing_openjev import Encoding, Reading, Segment, Span
-from .questions_openjev import Option, Question, Request, RequestError, render
+from .questions_openjev import Content, Option, Question, Request, RequestError, render
 from .tokenization_openjev import OpenJevTokenizer
 
 # Text that is longer than both of these cannot fit, and is refused without being tokenised.
@@ -14,6 +14,7 @@ CHARACTERS_PER_TOKEN = 32
 ALWAYS_TOKENISED = 100_000
 # Questions and options recur from request to request, so the ids of short texts are kept.
 CACHED_TEXTS, CACHED_LENGTH = 20_000, 400
+USE_TOURNAMENT = "use model.tournament, which asks it in groups"
 
 
 class Layout:
@@ -21,6 +22,7 @@ class Layout:
 
     reads_images = False
     order_matters: bool = False  # whether the order of a choice's options changes its answer
+    questions_meet = False  # whether the questions of a request share one row, and so change each other's answers
 
     def __init__(self, config: OpenJevConfig, tokenizer: OpenJevTokenizer) -> None:
         self.config = config
@@ -59,7 +61,7 @@ class Reader:
         """The ids of a question's instructions, or of one of its options."""
         if self._hopeless(text):
             raise too_long(question, f"it holds a text of {len(text):,} characters", self.limit, "shorten it")
-        return self._count(self.layout.tokenize(text))
+        return self.count(self.layout.tokenize(text))
 
     def state(self, text: str) -> list[int]:
         """The ids of the whole state. They count towards the request once `fit` has cut them to size."""
@@ -75,13 +77,29 @@ class Reader:
         if len(state) + need > self.limit and not self.truncate:
             found = f"the state ({len(state):,}) and this question ({need:,}) make {len(state) + need:,} tokens"
             raise too_long(question, found, self.limit)
-        kept = self._count(state[: self.limit - need])
+        kept = self.count(state[: self.limit - need])
+        return kept, len(state) - len(kept)
+
+    def fit_row(self, state: list[int], request: Request, need: int, most: int | None = None) -> tuple[list[int], int]:
+        """`fit` for one row in which all questions together `need` tokens. The state may have `most` at most."""
+        if need > self.limit:
+            found = f"the questions share one row of {need:,} tokens, and the limit is {self.limit:,} tokens"
+            remedy = f"ask them in several requests, or for a wide choice {USE_TOURNAMENT}"
+            raise RequestError(f"{found}; {remedy}", ("questions",), "tokens")
+        if not self.truncate:
+            if most is not None and len(state) > most:
+                raise too_long(None, f"the state has {len(state):,} tokens", most)
+            if len(state) + need > self.limit:
+                found = f"the state ({len(state):,}) and the questions ({need:,}) make {len(state) + need:,} tokens"
+                raise too_long(None, found, self.limit)
+        kept = self.count(state[:most][: self.limit - need])
         return kept, len(state) - len(kept)
 
     def _hopeless(self, text: str) -> bool:
         return len(text) > max(ALWAYS_TOKENISED, CHARACTERS_PER_TOKEN * self.limit)
 
-    def _count(self, ids: list[int]) -> list[int]:
+    def count(self, ids: list[int]) -> list[int]:
+        """Add ids to the request's total."""
         self._total += len(ids)
         if self._total > (limit := self.layout.config.max_request_tokens):
             found = f"the state and questions make at least {self._total:,} tokens"
@@ -96,11 +114,22 @@ def too_long(
     return RequestError(f"{place}{found}, and the limit is {limit:,} tokens; {remedy}", path, "tokens")
 
 
+def described(name: str, description: Content | None) -> str:
+    return f"{name}: {text}" if (text := render(description)) else name
+
+
 class TaggedBranches(Layout):
     """state > question > option for a causal backbone, each between plain-text tags and read at its last token."""
 
-    def __init__(self, config: OpenJevConfig, tokenizer: OpenJevTokenizer, add_bos_token: bool = False) -> None:
+    def __init__(
+        self,
+        config: OpenJevConfig,
+        tokenizer: OpenJevTokenizer,
+        add_bos_token: bool = False,
+        max_decision_tokens: int | None = None,
+    ) -> None:
         super().__init__(config, tokenizer)
+        self.max_decision_tokens = max_decision_tokens
         self.opening = [tokenizer.bos_token_id] if add_bos_token else []
         self.closing = self.tokenize("</STATE>\n")
 
@@ -120,6 +149,9 @@ class TaggedBranches(Layout):
         readings = []
         for question, prompt, options in branches:
             stem = Segment(prompt, root)
+            if self.max_decision_tokens and (size := stem.end + sum(map(len, options))) > self.max_decision_tokens:
+                found = f"with the state and all its options it has {size:,} tokens"
+                raise too_long(question, found, self.max_decision_tokens, f"shorten it, or {USE_TOURNAMENT}")
             readings.append(Reading(question.type, stem.span(-1), [Segment(ids, stem).span(-1) for ids in options]))
         return Encoding(readings, [dropped] * len(readings))
 
@@ -149,9 +181,7 @@ class PairLayout(Layout):
         if question.type == "noul":
             false, true = (render(option.description) for option in question.options)
             return [false or None, true if true or question.instructions else None]
-        names = [render(option.name).replace("_", " ") for option in question.options]
-        descriptions = [render(option.description) for option in question.options]
-        return [f"{name}: {text}" if text else name for name, text in zip(names, descriptions, strict=True)]
+        return [described(render(option.name).replace("_", " "), option.description) for option in question.options]
 
 
 class PairedBranches(PairLayout):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .questions_openjev import QuestionType
 
@@ -14,12 +14,15 @@ class Segment:
     """A run of tokens that sees itself and its ancestors. Segments compare by identity: a shared one runs once.
 
     Positions continue from the parent unless `positions` gives them. Token types are 0 unless `types` gives them.
+    Tokens in two different `lanes` do not see each other, unless one is in lane 0. `images` fill its image tokens.
     """
 
     ids: Sequence[int]
     parent: Segment | None = None
     positions: Sequence[int] | None = None
     types: Sequence[int] | None = None
+    lanes: Sequence[int] | None = None
+    images: Any = None
     offset: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -41,16 +44,32 @@ class Span(NamedTuple):
     stop: int
 
 
+class Label(NamedTuple):
+    """A token that stands for an option, if a language model writes it after `prompt`."""
+
+    prompt: Span
+    option: int
+    token: int
+
+
 class Reading(NamedTuple):
-    """Where the head looks to answer one question. An empty or absent span reads as a zero vector."""
+    """Where the head looks to answer one question. An empty or absent span reads as a zero vector.
+
+    A head may also read `labels`, or all of the `row` that holds the spans. If `joint`, it answers the questions of
+    one row together, so they belong in one batch.
+    """
 
     type: QuestionType
     question: Span | None
     options: Sequence[Span | None]
+    labels: Sequence[Label] = ()
+    row: Segment | None = None
+    joint: bool = False
 
     @property
     def spans(self) -> list[Span]:
-        return [span for span in (self.question, *self.options) if span]
+        prompts = dict.fromkeys(label.prompt for label in self.labels)
+        return [span for span in (self.question, *self.options, *prompts) if span]
 
 
 class Encoding(NamedTuple):

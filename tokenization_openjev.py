@@ -23,6 +23,12 @@ class PairTemplate(NamedTuple):
     second_type: int
 
 
+class Delimiters(NamedTuple):
+    cls: int
+    sep: int
+    mask: int
+
+
 class OpenJevTokenizer(PreTrainedTokenizerFast):
     """Wraps any fast tokenizer, so that a checkpoint encodes the same way whatever class its backbone came with."""
 
@@ -56,6 +62,13 @@ class OpenJevTokenizer(PreTrainedTokenizerFast):
         ids = {index for index, token in added if token.special or _MARKUP.fullmatch(token.content)}
         # The unknown token stands for real text, unless it doubles as a control token, as in GPT-2.
         return frozenset(ids - ({self.unk_token_id} - {self.eos_token_id, self.bos_token_id}))
+
+    def delimiters(self) -> Delimiters:
+        """`[CLS]`, `[SEP]` and `[MASK]`. The end-of-text token stands in for any that a causal model lacks."""
+        ids = [self.cls_token_id, self.sep_token_id, self.mask_token_id]
+        if None in ids and self.eos_token_id is None:
+            raise ValueError("this family needs a tokenizer with cls, sep and mask tokens, or an eos token; add them")
+        return Delimiters(*(self.eos_token_id if token is None else token for token in ids))
 
     def pair_template(self) -> PairTemplate:
         pair = self("a", "a", return_token_type_ids=True)

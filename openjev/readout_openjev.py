@@ -1,0 +1,1 @@
+../readout_openjev.py

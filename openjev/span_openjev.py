@@ -1,0 +1,1 @@
+../span_openjev.py

@@ -1,0 +1,42 @@
+"""Narrows choices that are too wide for a model, by asking their options in groups and keeping the winners."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from .packing_openjev import Encoding
+from .questions_openjev import Question, Request
+
+
+def groups_of(question: Question, size: int) -> list[Question]:
+    """The fewest groups of at most `size` neighbouring options, as even as can be."""
+    total = len(question.options)
+    count = -(-total // size)
+    bounds = [index * total // count for index in range(count + 1)]
+    return [replace(question, options=question.options[start:stop]) for start, stop in pairwise(bounds)]
+
+
+def narrow(
+    model: Any, request: Request, question: Question, size: int, truncate: bool, token_budget: int | None
+) -> tuple[Question, int]:
+    """The question with only its finalists, and the most tokens that truncation took from any of its groups."""
+    most_dropped = 0
+    while question.type == "choice" and len(question.options) > size:
+        groups = groups_of(question, size)
+        # Groups share the state's tokens, unless they would then share a row.
+        heats = [(group,) for group in groups] if model.layout.questions_meet else [tuple(groups)]
+        encodings = [model.encode(replace(request, questions=heat), truncate) for heat in heats]
+        results = [
+            (Encoding([reading], [dropped]), [logits])
+            for encoding, rows in zip(encodings, model.predict(encodings, token_budget), strict=True)
+            for reading, dropped, logits in zip(encoding.readings, encoding.dropped, rows, strict=True)
+        ]
+        winners = []
+        for group, result in zip(groups, results, strict=True):
+            (answer,) = model.answer(replace(request, questions=(group,), keyed=False), *result)
+            winners.append(group.options[group.keys.index(answer["choice"])])
+            most_dropped = max(most_dropped, answer.get("truncated", 0))
+        question = replace(question, options=tuple(winners))
+    return question, most_dropped
