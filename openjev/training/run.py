@@ -1,0 +1,252 @@
+"""What `openjev train` does: hold rows out, train in stages, calibrate, test, and write the model with its card."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from safetensors.torch import save_file
+from transformers import set_seed
+
+from ..checkpoints_openjev import read_weights, refuse_mismatch, staged
+from ..data.examples import Example
+from ..data.files import atomic_write
+from ..evaluation import calibrate, compute_metrics, evaluate
+from ..loading import load
+from .arguments import DecisionTrainingArguments
+from .callback import ReinforceCallback
+from .card import describe_targets, describe_update, model_card
+from .collator import DecisionCollator
+from .parameters import make_trainable, save_standalone
+from .progress import last_checkpoint
+from .recipe import Recipe
+from .rows import Splits, Subset, joined, split_examples, teach
+from .trainer import DecisionTrainer
+
+WORK_FOLDER = "unfinished-run"
+TRAINED_NAME, STAGE_NAME = "trained.safetensors", "stage.json"
+METRICS = ("accuracy", "brier", "log_loss", "ece")
+# Held-out rows are scored on all their options, which for a long list would outlast the training.
+HELD_OUT_ROWS, HELD_OUT_OPTIONS_ON_CPU = 2000, 12_000
+
+
+class Stage(NamedTuple):
+    name: str
+    rows: Sequence[Example]
+    args: DecisionTrainingArguments
+    callback: ReinforceCallback | None = None
+
+
+def train(
+    examples: Sequence[Example],
+    output: Path,
+    recipe: Recipe,
+    *,
+    rl_examples: Sequence[Example] | None = None,
+    data_name: str = "",
+    overwrite: bool = False,
+    report: Callable[[str], None] = print,
+) -> dict[str, Any] | None:
+    """Run a recipe, or resume it if `output` holds an unfinished run of it. The main process returns the results."""
+    work = output / WORK_FOLDER
+    device = recipe.arguments(str(work), len(examples), "float16").device  # This also joins the other processes.
+    processes = PartialState()
+    report = report if processes.is_main_process else lambda text: None
+    identity = _identity(recipe, examples, rl_examples)
+    resuming = _check_output(output, identity, overwrite)
+
+    model = recipe.starting_model()
+    collator = DecisionCollator(model, truncate := recipe.training.get("truncate", False))
+    for example in joined(examples, rl_examples or ()):
+        collator.read(example)  # A row that does not fit is refused now, not an hour in.
+    splits, stages = _plan(examples, rl_examples, recipe, work, model.config.gpu_dtype, device)
+    report(", ".join(f"{name} {len(rows):,}" for name, rows in splits._asdict().items() if rows) + " rows")
+
+    def scores(model: Any) -> dict[str, Any]:
+        found = evaluate(model.to(device), splits.test, truncate=truncate) if splits.test else {}
+        return {name: found[name] for name in METRICS if name in found}
+
+    processes.wait_for_everyone()
+    if processes.is_main_process and not resuming:
+        shutil.rmtree(work, ignore_errors=True)
+        _write_json(work / "run.json", {"identity": identity, "before": scores(model)})
+    processes.wait_for_everyone()
+    before = json.loads((work / "run.json").read_text())["before"]
+    if resuming:
+        report(f"resuming the run in {work}")
+    report(_accuracy("before", before))
+
+    def model_after(done: list[Stage]) -> Any:
+        """Each stage starts from plain weights, free of the last one's shards, wrappers and optimiser."""
+        fresh = recipe.starting_model()
+        set_seed(stages[0].args.seed)
+        fresh = make_trainable(fresh, stages[0].args)
+        if done:
+            path = Path(done[-1].args.output_dir, TRAINED_NAME)
+            refuse_mismatch(path, {"unexpected_keys": fresh.load_state_dict(read_weights(path), strict=False)[1]})
+        return fresh
+
+    del model
+    for index, stage in enumerate(stages):
+        if not Path(stage.args.output_dir, STAGE_NAME).exists():
+            report(f"{stage.name} stage: {len(stage.rows):,} rows")
+            _run_stage(model_after(stages[:index]), stage, splits.selection)
+    if not processes.is_main_process:
+        return None
+
+    model = model_after(stages).to(device).eval()
+    model.config.calibration = {}
+    if splits.calibration:
+        report("calibrating")
+        calibrate(model, splits.calibration, truncate=truncate)
+    after = scores(model)
+    report(_accuracy("after", after))
+    results = {
+        "start": {"name": _public_name(recipe.model), "revision": recipe.revision or _commit_of(recipe, model)},
+        "backbone": _public_backbone(model),
+        "family": model.config.family,
+        "updated": describe_update(model, stages[0].args),
+        "data": _public_name(data_name),
+        "targets": describe_targets(examples, _public_name(recipe.teacher)),
+        "rows": {name: len(rows) for name, rows in splits._asdict().items()},
+        "split_by": recipe.split_by,
+        "seed": stages[0].args.seed,
+        "split_seed": recipe.split_seed,
+        "stages": [json.loads(Path(stage.args.output_dir, STAGE_NAME).read_text()) for stage in stages],
+        "before": before,
+        "after": after,
+    }
+    with staged(output) as folder:
+        save_standalone(model.cpu(), folder, recipe.save_dtype)
+        (folder / "README.md").write_text(model_card(results), encoding="utf-8")
+        _write_json(folder / "training.json", results)
+    (output / "adapter_config.json").unlink(missing_ok=True)  # An earlier adapter would be loaded in its place.
+    shutil.rmtree(work)
+    return results
+
+
+def _plan(
+    examples: Sequence[Example],
+    rl_examples: Sequence[Example] | None,
+    recipe: Recipe,
+    work: Path,
+    gpu_dtype: str,
+    device: torch.device,
+) -> tuple[Splits, list[Stage]]:
+    """Hold rows out of both stages' data together, and deal the rest to the stages."""
+    everything = joined(examples, rl_examples or ())
+    sample = everything[:: max(1, len(everything) // 1000)]
+    width = sum(len(target) for example in sample for target in example.targets) / len(sample)
+    affordable = max(1, int(HELD_OUT_OPTIONS_ON_CPU / width)) if device.type == "cpu" else HELD_OUT_ROWS
+    splits = split_examples(
+        everything,
+        selection=recipe.selection_share,
+        calibration=recipe.calibration_share,
+        test=recipe.test_share,
+        by=recipe.split_by,
+        max_rows=recipe.max_held_out or min(affordable, HELD_OUT_ROWS),
+        seed=recipe.split_seed,
+    )
+    rows: Sequence[Example] = splits.train
+    if recipe.teacher:
+        rows = teach(rows, load(recipe.teacher, device=device), recipe.training.get("truncate", False))
+
+    if rl_examples is not None:
+        late = splits.train.indices >= len(examples)
+    else:
+        late = np.random.default_rng(recipe.split_seed).permutation(len(rows)) < recipe.rl_share * len(rows)
+        late &= bool(recipe.rl)
+    first, second = Subset(rows, np.flatnonzero(~late)), Subset(rows, np.flatnonzero(late))
+    stages = []
+    if first:
+        stages.append(Stage("supervised", first, recipe.arguments(str(work / "supervised"), len(first), gpu_dtype)))
+    if second and recipe.rl:
+        wanted = np.flatnonzero(np.isin(splits.train.indices[~late], recipe.must_replay)).tolist()
+        callback = ReinforceCallback(
+            recipe.rl, replay=first or None, replay_share=recipe.replay_share, must_include=wanted
+        )
+        args = recipe.arguments(str(work / "reinforcement"), len(second), gpu_dtype, rl=True)
+        stages.append(Stage("reinforcement", second, args, callback))
+    return splits, stages
+
+
+def _run_stage(model: Any, stage: Stage, selection: Sequence[Example]) -> None:
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    callbacks = [stage.callback] if stage.callback else []
+    trainer = DecisionTrainer(
+        model, stage.args, stage.rows, selection or None, callbacks=callbacks, compute_metrics=compute_metrics
+    )
+    trainer.train(last_checkpoint(stage.args.output_dir))
+    weights = trainer.accelerator.get_state_dict(trainer.model)
+    if trainer.args.should_save:
+        if not all(weights[name].isfinite().all() for name in trained):
+            raise FloatingPointError("training diverged; lower training.learning_rate, or use bf16 in place of fp16")
+        with atomic_write(Path(stage.args.output_dir, TRAINED_NAME)) as path:
+            save_file({name: weights[name].cpu().contiguous() for name in trained}, path)
+        record = {
+            "name": stage.name,
+            "loss": repr(trainer.objective),
+            "rows": len(trainer.train_dataset),
+            "steps": trainer.state.global_step,
+            "batch": trainer.get_total_train_batch_size(stage.args),
+            "learning_rate": stage.args.learning_rate,
+        }
+        _write_json(Path(stage.args.output_dir, STAGE_NAME), record)
+    trainer.accelerator.wait_for_everyone()
+
+
+def _identity(recipe: Recipe, examples: Sequence[Example], rl_examples: Sequence[Example] | None) -> str:
+    """A digest of the settings and the data, which tells whether an unfinished run is this one."""
+    digest = hashlib.sha256(json.dumps([asdict(recipe), len(examples)], sort_keys=True, default=str).encode())
+    for example in joined(examples, rl_examples or ()):
+        request = example.request
+        digest.update(repr((request.state, request.questions, example.targets, example.weight)).encode())
+    return digest.hexdigest()
+
+
+def _check_output(output: Path, identity: str, overwrite: bool) -> bool:
+    """Refuse to write over anything unasked. Returns whether there is a run to resume."""
+    record = output / WORK_FOLDER / "run.json"
+    same = record.exists() and json.loads(record.read_text())["identity"] == identity
+    if not overwrite:
+        if output.exists() and any(path.name != WORK_FOLDER for path in output.iterdir()):
+            raise FileExistsError(f"{output} is not empty; choose another --output, or pass --overwrite")
+        if record.exists() and not same:
+            raise FileExistsError(
+                f"{output} holds an unfinished run with other data or settings; "
+                "repeat that command to resume it, or pass --overwrite to start again"
+            )
+    return same
+
+
+def _accuracy(moment: str, scores: dict[str, Any]) -> str:
+    found = f"{scores['accuracy']:.3f}" if scores.get("accuracy") is not None else "not measured"
+    return f"held-out accuracy {moment} training: {found}"
+
+
+def _public_name(name: str | None) -> str | None:
+    """A card may be published, so it gives a file's name without its folders."""
+    return Path(name).resolve().name if name and Path(name).exists() else name
+
+
+def _public_backbone(model: Any) -> dict[str, Any] | None:
+    source = model.config.base_checkpoint
+    return source and source | {"name": _public_name(source["name"])}
+
+
+def _commit_of(recipe: Recipe, model: Any) -> str | None:
+    source = model.config.base_checkpoint or {}
+    return source["revision"] if source.get("name", "") == recipe.model else getattr(model.config, "_commit_hash", None)
+
+
+def _write_json(path: Path, content: Any) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_text(json.dumps(content, indent=2) + "\n")
