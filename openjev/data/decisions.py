@@ -22,14 +22,15 @@ from .rows import Row, listing
 
 REQUEST_COLUMNS = ("state", "questions", "images", "answers", "targets", "weight")
 OPTION_COLUMNS = ("state", "question", "options", "answer", "gold", "correct_option_ids", "score_values", "weight")
+TELLING_COLUMNS = ({"state", "questions"}, {"questions", "answers"}, {"state", "question", "options"})
 
 
 def has_questions(row: Row) -> bool:
-    return "state" in row.cells and ("questions" in row.cells or {"question", "options"} <= row.cells.keys())
+    return any(telling <= row.cells.keys() for telling in TELLING_COLUMNS)
 
 
 def decision_example(row: Row) -> Example:
-    return _request_example(row) if "questions" in row.cells else _options_example(row)
+    return _options_example(row) if "options" in row.cells and "questions" not in row.cells else _request_example(row)
 
 
 def request_of(row: Row, limits: bool = True) -> Request:

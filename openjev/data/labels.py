@@ -79,14 +79,14 @@ def _label_column(row: Row, taken: Sequence[str]) -> str:
     others = [column for column in row.cells if column not in taken and not str(column).startswith(UNNAMED)]
     if len(others) != 1 or fold(others[0]) == "id":
         raise RequestError(f"there is no column 'label'; name the labels with --label. It has {listing(row.cells)}")
-    return fold(others[0])
+    return others[0].strip().lower()
 
 
 def _typed(row: Row, column: str) -> str:
     value = row.get(column)
     if isinstance(value, Mapping | list | tuple):
         raise RequestError(f"{value!r:.60} is not one label; for several labels, give each a column of its own")
-    return "" if value != value else cell_text(value)  # NaN is how pandas leaves a cell empty.
+    return cell_text(value)
 
 
 def _found_question(rows: Sequence[Row], column: str, instructions: str | None) -> Question:
@@ -112,11 +112,11 @@ def _labels_found(rows: Sequence[Row], column: str) -> list[str]:
             if not (label := typed.strip()):
                 continue
             padded = padded or (f"{row.place}: {typed!r:.60}" if typed != label else None)
-            earlier, place = seen.setdefault(fold(label), (label, row.place))
+            earlier, place = seen.setdefault(fold(label).removesuffix("."), (label, row.place))
             if earlier != label:
                 raise RequestError(
-                    f"the label {label!r:.60} differs only by case or spaces from {earlier!r:.60} at {place}; "
-                    "spell them alike, or say which options there are with --questions"
+                    f"the label {label!r:.60} differs from {earlier!r:.60} at {place} only by case, spaces, "
+                    "a full stop or the form of a letter; spell them alike, or say which options there are with --questions"
                 )
             if len(seen) > MAX_OPTIONS:
                 raise RequestError(

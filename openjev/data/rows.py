@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..questions_openjev import Content, RequestError, check_content
@@ -25,9 +28,11 @@ class Row(NamedTuple):
         return None if column is None else self.cells[column]
 
 
+@lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """What is left of a name without its letter case and stray spaces."""
-    return " ".join(name.split()).casefold()
+    """What is left of a name without its letter case, stray spaces and other differences that are hard to see."""
+    visible = "".join(char for char in unicodedata.normalize("NFKC", name) if unicodedata.category(char) != "Cf")
+    return " ".join(visible.split()).casefold()
 
 
 def as_list(names: str | Sequence[str] | None) -> list[str]:
@@ -41,8 +46,10 @@ def listing(names: Iterable[Any], limit: int = 12) -> str:
 
 def cell_text(value: Any) -> str:
     """A cell as it would be typed."""
-    if value is None or isinstance(value, str):
-        return value or ""
+    if isinstance(value, str):
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is pandas's empty cell.
+        return ""
     if isinstance(value, int | float | Mapping | list | tuple):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)
@@ -59,21 +66,22 @@ def find_column(columns: Mapping[str, Any], name: str) -> str | None:
 
 
 def text_columns(row: Row, text: Sequence[str]) -> list[str]:
-    """The columns that hold the state: those named in `text`, or else the one called text or state."""
+    """The columns that hold the state: those named in `text`, or else the one called text, or else state."""
     columns = []
     for names in [(name,) for name in text] or [TEXT_COLUMNS]:
-        found = [column for name in names if (column := find_column(row.cells, name)) is not None]
-        if len(found) != 1:
-            fault = f"both {listing(found)} could be the text" if found else f"there is no column {names[0]!r}"
-            raise RequestError(f"{fault}; name the column to read with --text. It has {listing(row.cells)}")
-        columns += found
+        found = next(filter(None, (find_column(row.cells, name) for name in names)), None)
+        if found is None:
+            raise RequestError(
+                f"there is no column {names[0]!r}; name the column to read with --text. It has {listing(row.cells)}"
+            )
+        columns.append(found)
     return columns
 
 
 def state_of(row: Row, text: Sequence[str]) -> Content:
     """One text column is the state itself. Several make an object, by their names."""
     values = [_trimmed(row.cells[column]) for column in text_columns(row, text)]
-    if all(value is None or value == "" for value in values):
+    if all(value == "" for value in values):
         raise RequestError("the text is empty; fill it in, or remove the row")
     state = values[0] if len(values) == 1 else dict(zip(text, values, strict=True))
     check_content(state, "the text", ("state",))
@@ -96,6 +104,4 @@ def check_rows(rows: Iterable[Row], check: Callable[[Row], object]) -> None:
 
 
 def _trimmed(value: Any) -> Any:
-    if value is None or isinstance(value, Mapping | list | tuple):
-        return value
-    return None if value != value else cell_text(value).strip()  # NaN is how pandas leaves a cell empty.
+    return value if isinstance(value, Mapping | list | tuple) else cell_text(value).strip()

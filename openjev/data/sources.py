@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,18 @@ def read_rows(
         yield from _memory_rows(_hub_dataset(source, split, subset), None, source)
     else:
         raise FileNotFoundError(f"there is no file or folder {source}")
+
+
+def holds_one_object(source: str, encoding: str = ENCODING) -> bool:
+    """Whether a file is to be read as one JSON object, rather than as rows. A pipe or an unknown suffix is."""
+    path = Path(source)
+    if not path.exists() or path.is_dir():
+        return False
+    if format_of(path) != ".json":
+        return format_of(path) not in (*FORMATS, ".txt")
+    with open_text(path, encoding) as file:
+        starts = [line.lstrip()[0] for line in islice(filter(str.strip, file), 2)]
+    return starts[:1] == ["{"] and starts[1:] != ["{"]
 
 
 def _file_rows(path: Path, text: Sequence[str], split: str | None, encoding: str) -> Iterator[Row]:
@@ -115,20 +128,46 @@ def _memory_rows(data: Any, split: str | None, name: str) -> Iterator[Row]:
 
 def _arrow_rows(items: Iterable[dict[str, Any]], features: Mapping[str, Any], name: str) -> Iterator[Row]:
     classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "names")}
+    first_seen: dict[str, Any] = {}
     for index, item in enumerate(items):
+        if isinstance(features.get("questions"), dict) and _has_merged_options(item, first_seen):
+            raise ValueError(
+                f"{name} row {index}: Arrow has merged the options of different rows, so their own are lost; pass the "
+                "JSONL file or the list of dicts, or store 'questions' as JSON text"
+            )
         for column, names in classes.items():
             item[column] = names[item[column]] if item[column] in range(len(names)) else None  # -1 is unlabelled.
         yield Row(item, f"{name} row {index}", classes)
+
+
+def _has_merged_options(item: Mapping[str, Any], first_seen: dict[str, Any]) -> bool:
+    """A struct gives each row the options of all rows, in one order, with null for those that were not its own."""
+    for name, question in (item["questions"] or {}).items():
+        if (
+            isinstance(question, dict)
+            and question.get("type") == "choice"
+            and isinstance(question.get("criteria"), dict)
+        ):
+            options = question["criteria"]
+            if first_seen.setdefault(name, question) != question and None in options.values():
+                return True
+            answer, target = ((item.get(column) or {}).get(name) for column in ("answers", "targets"))
+            if (
+                answer
+                and isinstance(target, list)
+                and dict(zip(options, target, strict=False)).get(answer) != max(target)
+            ):
+                return True
+    return False
 
 
 def _hub_dataset(name: str, split: str | None, subset: str | None) -> Any:
     from datasets import load_dataset
 
     try:
-        data = load_dataset(name, subset, split=split)
+        return load_dataset(name, subset, split=split)
     except OSError as error:
         raise FileNotFoundError(f"{name} is no file or folder, nor a dataset that the Hub gives: {error}") from None
-    return data
 
 
 def _choose_split(splits: Sequence[str], split: str | None, name: str) -> str:

@@ -6,6 +6,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,19 +35,12 @@ def csv_rows(path: Path, text: Sequence[str], encoding: str) -> Iterator[Row]:
     csv.field_size_limit(MAX_CELL)
     with open_text(path, encoding) as file:
         top = list(islice(file, HEADER_SEARCH))
-        if any("\0" in line for line in top):
+        if top and "\0" in top[0]:  # UTF-16 with no byte-order mark passes for UTF-8.
             raise UnicodeError
-        readings = [
-            (Line(number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))), delimiter)
-            for number, line in enumerate(top, start=1)
-            for delimiter in DELIMITERS
-        ]
-        widest = [
-            max(readings[at : at + len(DELIMITERS)], key=lambda reading: _fit(reading[0], text))
-            for at in range(0, len(readings), len(DELIMITERS))
-        ]
-        header = _find_header([line for line, _ in widest], text, str(path))
-        delimiter = widest[header.number - 1][1] if len(header.cells) > 1 else NO_DELIMITER
+        delimiters = [max(DELIMITERS, key=partial(_fit, line, text)) for line in top]
+        cells = map(_split, top, delimiters)
+        header = _find_header([Line(*numbered) for numbered in enumerate(cells, start=1)], text, str(path))
+        delimiter = delimiters[header.number - 1] if len(header.cells) > 1 else NO_DELIMITER
         lines = _csv_lines(chain(top[header.number - 1 :], file), delimiter, header.number, path)
         yield from _table_rows(lines, f"{path} line")
 
@@ -105,8 +99,13 @@ def _is_header(line: Line, text: Sequence[str]) -> bool:
     return not set(map(fold, text or TEXT_COLUMNS)).isdisjoint(map(fold, line.cells))
 
 
-def _fit(line: Line, text: Sequence[str]) -> tuple[bool, int]:
-    return _is_header(line, text), line.width
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _fit(line: str, text: Sequence[str], delimiter: str) -> tuple[bool, int]:
+    split = Line(0, _split(line, delimiter))
+    return _is_header(split, text), split.width
 
 
 def _find_header(top: Sequence[Line], text: Sequence[str], name: str) -> Line:

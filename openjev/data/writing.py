@@ -1,0 +1,133 @@
+"""Writing records as a table or as JSON. Text stays text: no cell is left for a spreadsheet to run."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+from ..questions_openjev import RequestError
+from .files import StrPath, atomic_write, format_of, is_gzipped
+from .rows import cell_text
+from .sources import FORMATS
+from .store import BATCH_ROWS
+
+Record: TypeAlias = Mapping[str, Any]
+
+JSON_FORMATS = (".json", ".jsonl", ".ndjson")
+SHEET_ROWS, SHEET_COLUMNS, SHEET_CELL = 1_048_576, 16_384, 32_767  # Excel's limits
+_FORMULA = re.compile(r"\s*[=+\-@]")
+_NUMBER = re.compile(r"\s*[+-]?[\d.,]*([eE][+-]?\d+)?%?\s*")
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+
+def check_format(path: StrPath) -> None:
+    kind = format_of(path)
+    if kind not in FORMATS or (is_gzipped(path) and kind in (".xlsx", ".parquet")):
+        raise ValueError(f"cannot tell how to write {path}; end its name with one of {', '.join(FORMATS)}")
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name a file to write")
+
+
+def check_fits_sheet(record: Record, row_count: int) -> None:
+    """Refuse what a workbook would cut short."""
+    longest = max(len(cell_text(value)) for value in record.values())
+    if row_count >= SHEET_ROWS or len(record) > SHEET_COLUMNS or longest > SHEET_CELL:
+        raise RequestError(
+            f"a workbook holds {SHEET_ROWS:,} rows, {SHEET_COLUMNS:,} columns and {SHEET_CELL:,} characters in a cell, "
+            "and this is more; write CSV, JSONL or Parquet"
+        )
+
+
+def write_records(path: StrPath, records: Callable[[], Iterable[Record]]) -> None:
+    """Stream records to `path`, in the format that its name gives. A table calls `records` twice, first for columns."""
+    kind = format_of(path)
+    with atomic_write(path) as temporary:
+        if kind in JSON_FORMATS:
+            _write_json(temporary, records(), lines=kind != ".json")
+            return
+        types: dict[str, set[type]] = {}
+        for record in records():
+            for column, value in record.items():
+                types.setdefault(column, set()).add(type(value))
+        rows = ([record.get(column) for column in types] for record in records())
+        if kind == ".parquet":
+            _write_parquet(temporary, types, rows)
+        elif kind == ".xlsx":
+            _write_workbook(temporary, chain([list(types)], rows))
+        else:
+            with _open(temporary) as file:
+                writer = csv.writer(file, delimiter="\t" if kind == ".tsv" else ",")
+                writer.writerows(map(_inert, row) for row in chain([list(types)], rows))
+
+
+def _json_line(record: Record) -> str:
+    return json.dumps(record, ensure_ascii=False, default=str)
+
+
+def _open(path: Path) -> IO[str]:
+    return (gzip.open if is_gzipped(path) else open)(
+        path, "wt", encoding="utf-8", errors="backslashreplace", newline=""
+    )
+
+
+def _inert(value: Any) -> str:
+    """CSV has no types, so an apostrophe is the only way to tell a spreadsheet that "=A1" is text."""
+    text = cell_text(value)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _write_json(path: Path, records: Iterable[Record], lines: bool) -> None:
+    with _open(path) as file:
+        if lines:
+            file.writelines(f"{_json_line(record)}\n" for record in records)
+            return
+        file.write("[")
+        file.writelines(f"{',' if index else ''}\n{_json_line(record)}" for index, record in enumerate(records))
+        file.write("\n]\n")
+
+
+def _write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("answers")
+
+    def to_cell(value: Any) -> Any:
+        # A workbook keeps only 15 digits of a number, which would spoil a long id.
+        if value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**15):
+            return value
+        cell = WriteOnlyCell(sheet, _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", cell_text(value)))
+        cell.data_type, cell.number_format = "s", "@"
+        return cell
+
+    for row in rows:
+        sheet.append([to_cell(value) for value in row])
+    book.save(path)
+
+
+def _write_parquet(path: Path, types: Mapping[str, set[type]], rows: Iterator[Sequence[Any]]) -> None:
+    """A column of one plain type keeps it. Any other is written as text."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    plain = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), bytes: pa.binary()}
+
+    def arrow_type(found: set[type]) -> Any:
+        only, *others = found - {type(None)} or {str}
+        return pa.string() if others else plain.get(only, pa.string())
+
+    schema = pa.schema({column: arrow_type(found) for column, found in types.items()})
+    with parquet.ParquetWriter(path, schema) as writer:
+        while batch := list(islice(rows, BATCH_ROWS)):
+            columns = [
+                [value if value is None or kind != pa.string() else cell_text(value) for value in values]
+                for kind, values in zip(schema.types, zip(*batch, strict=True), strict=True)
+            ]
+            writer.write_batch(pa.record_batch(columns, schema))
