@@ -116,7 +116,7 @@ def _labels_found(rows: Sequence[Row], column: str) -> list[str]:
             if earlier != label:
                 raise RequestError(
                     f"the label {label!r:.60} differs from {earlier!r:.60} at {place} only by case, spaces, "
-                    "a full stop or the form of a letter; spell them alike, or say which options there are with --questions"
+                    "a full stop or the form of a letter; spell them alike, or list the options with --questions"
                 )
             if len(seen) > MAX_OPTIONS:
                 raise RequestError(

@@ -45,12 +45,12 @@ def read_rows(
 
 
 def holds_one_object(source: str, encoding: str = ENCODING) -> bool:
-    """Whether a file is to be read as one JSON object, rather than as rows. A pipe or an unknown suffix is."""
+    """Whether a file is to be read as one JSON object, rather than as rows. One with no suffix, as a pipe, is."""
     path = Path(source)
     if not path.exists() or path.is_dir():
         return False
     if format_of(path) != ".json":
-        return format_of(path) not in (*FORMATS, ".txt")
+        return format_of(path) == ""
     with open_text(path, encoding) as file:
         starts = [line.lstrip()[0] for line in islice(filter(str.strip, file), 2)]
     return starts[:1] == ["{"] and starts[1:] != ["{"]

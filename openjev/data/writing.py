@@ -54,7 +54,8 @@ def write_records(path: StrPath, records: Callable[[], Iterable[Record]]) -> Non
         types: dict[str, set[type]] = {}
         for record in records():
             for column, value in record.items():
-                types.setdefault(column, set()).add(type(value))
+                too_big = isinstance(value, int) and value.bit_length() > 63
+                types.setdefault(column, set()).add(str if too_big else type(value))
         rows = ([record.get(column) for column in types] for record in records())
         if kind == ".parquet":
             _write_parquet(temporary, types, rows)
