@@ -131,6 +131,21 @@ def test_a_full_queue_answers_429(model):
         assert post(server).status == 200
 
 
+def test_waiting_images_are_bounded_apart_from_text(model, monkeypatch):
+    monkeypatch.setattr(model.layout, "reads_images", True)
+    monkeypatch.setattr("openjev.serving.endpoint.QUEUED_IMAGE_TOKENS", 10)
+    pictured = BODY | {"images": ["AAAA"]}
+    with running(model) as server, ThreadPoolExecutor(2) as pool:
+        with held(model) as entered:
+            accepted = [pool.submit(post, server, pictured)]
+            entered.wait(60)
+            assert post(server, pictured).status == 429
+            accepted.append(pool.submit(post, server))
+            wait_until(lambda: server.scheduler._waiting)
+        assert [reply.result().status for reply in accepted] == [200, 200]
+        assert post(server, pictured).status == 200
+
+
 def test_work_for_a_client_that_has_gone_is_dropped(model):
     with running(model) as server, ThreadPoolExecutor(1) as pool:
         with held(model) as entered:

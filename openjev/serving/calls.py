@@ -43,6 +43,7 @@ class Call:
     request: Request
     encoding: Encoding
     extensions: Extensions
+    image_tokens: int  # all of its tokens if it has images, or else 0
 
     def response(self, model: OpenJevModel, logits: Logits) -> dict[str, Any]:
         answers = model.answer(self.request, self.encoding, logits, self.extensions.confidence)
@@ -85,7 +86,7 @@ def _prepare(model: OpenJevModel, settings: Settings, body: Any, parts: Mapping[
     if (count := encoding.token_count) > settings.max_tokens:
         found = f"the model would run {count:,} tokens and the limit is {settings.max_tokens:,}"
         raise RequestError(f"{found}; shorten the state, or ask in several requests", kind="tokens")
-    return Call(request, encoding, extensions)
+    return Call(request, encoding, extensions, count if images else 0)
 
 
 def _check_model(model: OpenJevModel, name: Any, strict: bool) -> None:

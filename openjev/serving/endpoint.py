@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 # Up to this size a body is quicker to handle on the event loop than to hand to a thread.
 SMALL_BODY_BYTES = 16_384
+# Decoded images take about 24 KiB a token, so a queue of them is also bounded in tokens.
+QUEUED_IMAGE_TOKENS = 65_536
 CLIENT_GONE = 499  # nginx's status, which only the metrics ever see
 
 
@@ -30,7 +32,7 @@ class Endpoint:
         self.model = scheduler.model
         self.settings = settings
         self.body_limit = settings.body_limit(self.model.layout.reads_images)
-        self.queued = 0
+        self.queued = self.image_tokens = 0
         self._threads = ThreadPoolExecutor(2, "openjev-large")
         scheduler.metrics.queued.set_function(lambda: self.queued)
 
@@ -55,8 +57,7 @@ class Endpoint:
 
     def _check_room(self) -> None:
         if self.queued >= self.settings.max_queue:
-            message = f"the queue is full, with {self.queued} requests; try again shortly"
-            raise Refusal(429, message, "rate_limit_error", {"retry-after": "1"})
+            raise _full(f"{self.queued} requests")
 
     async def _answer(self, data: bytes, headers: Headers) -> Response:
         encoding, content_type = headers.get("content-encoding", ""), headers.get("content-type", "")
@@ -64,10 +65,22 @@ class Endpoint:
         large = len(data) > SMALL_BODY_BYTES
         slow = large or self.model.layout.reads_images  # A small file can hold a vast picture.
         call = await self._do(slow, prepare, self.model, self.settings, data, content_type)
-        logits = await asyncio.wrap_future(self.scheduler.submit(call.encoding))
+        if call.image_tokens and self.image_tokens >= QUEUED_IMAGE_TOKENS:
+            raise _full("images")
+        self.image_tokens += call.image_tokens
+        try:
+            logits = await asyncio.wrap_future(self.scheduler.submit(call.encoding))
+        finally:
+            self.image_tokens -= call.image_tokens
         return await self._do(large, lambda: json_response(call.response(self.model, logits)))
 
     async def _do(self, slow: bool, function: Callable[..., T], *arguments: Any) -> T:
         if slow:
             return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
         return function(*arguments)
+
+
+def _full(content: str) -> Refusal:
+    return Refusal(
+        429, f"the queue is full, with {content}; try again shortly", "rate_limit_error", {"retry-after": "1"}
+    )
