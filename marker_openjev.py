@@ -48,10 +48,14 @@ class MarkerLayout(Layout):
                 f"the parallel layout needs an encoder on the packed path, and {backbone.model_type} is none"
             )
         self.cls, self.sep, self.mask = tokenizer.delimiters()
-        self.max_question_tokens = max_question_tokens or config.max_branch_tokens - FRAME
+        self._max_question_tokens = max_question_tokens
         self.max_option_tokens = max_option_tokens
         self.parallel = parallel
         self.order_matters = not parallel
+
+    @property
+    def max_question_tokens(self) -> int:
+        return self._max_question_tokens or self.config.max_branch_tokens - FRAME
 
     def arrange(self, request: Request, read: Reader) -> Encoding:
         state = read.state(render(request.state))
