@@ -17,7 +17,7 @@ from ..questions_openjev import QUESTION_TYPES
 from .guarantees import fewest_answers, fit_set_threshold, fit_threshold, independent_sample
 from .metrics import Scores, score_questions, summarise
 from .predictions import Item, list_items, place_of, run_model
-from .scaling import BIN_CASES, fit_binning, fit_temperatures
+from .scaling import BINNING_CASES, fit_binning, fit_temperatures
 
 logger = logging.get_logger(__name__)
 
@@ -163,15 +163,16 @@ def _halve(sample: Sample, random: np.random.Generator) -> tuple[Sample, Sample]
 def _fit_probabilities(fit: Sample, previous: Calibration, binning: bool, notes: list[str]) -> Calibration:
     temperatures = fit_temperatures(fit.items, fit.logits)
     # These examples say less about a type that they lack than the temperatures that the model came with.
-    for kind in sorted(set(QUESTION_TYPES) - {item.truth.type for item in fit.items}):
+    kinds = {item.truth.type for item in fit.items}
+    for kind in sorted({*QUESTION_TYPES} - kinds):
         if "default" in previous.temperatures:
             temperatures[kind] = previous.temperatures["default"]
         temperatures |= {key: value for key, value in previous.temperatures.items() if key.partition(":")[0] == kind}
     calibration = Calibration(temperatures)
     if binning:
         calibration.binning.update(fit_binning(fit.items, fit.scores(calibration)))
-        for kind in sorted({item.truth.type for item in fit.items} - set(calibration.binning)):
-            notes.append(f"{kind} questions are not binned, which takes {4 * BIN_CASES} cases to fit")
+        if unbinned := sorted(kinds - set(calibration.binning)):
+            notes.append(f"{' and '.join(unbinned)} questions are not binned, which takes {BINNING_CASES} cases to fit")
     return calibration
 
 

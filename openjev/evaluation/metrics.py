@@ -191,5 +191,5 @@ def compute_metrics(eval_prediction: Any) -> dict[str, float]:
     probabilities = [
         softmax(row[:width].tolist()) if ok else None for row, width, ok in zip(logits, widths, finite, strict=True)
     ]
-    labelled = zip(np.asarray(labels), widths, kinds, strict=True)
-    return summarise(score_questions(probabilities, [truth_of(label.tolist(), *more) for label, *more in labelled]))
+    truths = [truth_of(*question) for question in zip(np.asarray(labels).tolist(), widths, kinds, strict=True)]
+    return summarise(score_questions(probabilities, truths))

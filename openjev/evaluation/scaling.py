@@ -15,7 +15,7 @@ from .predictions import Item
 
 TEMPERATURE_RANGE = (0.05, 20.0)
 TYPE_CASES, BUCKET_CASES = 30, 100  # the fewest that earn a temperature of their own
-BIN_CASES = 50
+BINNING_CASES, BIN_CASES = 200, 50  # the fewest to bin at all, and for each bin
 
 
 def groups(items: Sequence[Item], type_cases: int, bucket_cases: int) -> Iterator[tuple[str, list[int], int]]:
@@ -62,7 +62,7 @@ def fit_temperature(logits: Sequence[Sequence[float]], targets: Sequence[Sequenc
 def fit_binning(items: Sequence[Item], scores: Scores) -> dict[str, dict[str, list[float]]]:
     """Bins of about equal counts over the top probability, each valued at how often its answers were right."""
     binning = {}
-    for key, indices, cases in groups(items, 4 * BIN_CASES, 4 * BIN_CASES):
+    for key, indices, cases in groups(items, BINNING_CASES, BINNING_CASES):
         top, agreement = scores.top[indices], scores.agreement[indices]
         steps = np.linspace(0, 1, min(cases // BIN_CASES, ECE_BINS) + 1)[1:-1]
         # Edges lie between observed values, so that no bin is empty and rounding moves no repeated answer across one.

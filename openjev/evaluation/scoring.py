@@ -89,7 +89,8 @@ def evaluate(
 def _summary(scores: Scores, beside: dict[str, Scores], cases: np.ndarray, seed: int) -> dict[str, Any]:
     resamples = resample(cases, seed)
     own = estimate(scores, resamples)
-    result = own.to_dict() | {"questions": len(scores), "cases": len(set(cases)), "failed": int(scores.failed.sum())}
+    result = own.to_dict()
+    result |= {"questions": len(scores), "cases": len(set(cases)), "failed": int(scores.failed.sum())}
     for name, other_scores in beside.items():
         other = estimate(other_scores, resamples)
         result[name] = other.to_dict()
