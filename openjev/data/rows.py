@@ -68,7 +68,7 @@ def find_column(columns: Mapping[str, Any], name: str) -> str | None:
 def text_columns(row: Row, text: Sequence[str]) -> list[str]:
     """The columns that hold the state: those named in `text`, or else the one called text, or else state."""
     columns = []
-    for names in [(name,) for name in text] or [TEXT_COLUMNS]:
+    for names in [[name] for name in text] or [list(TEXT_COLUMNS)]:
         found = next(filter(None, (find_column(row.cells, name) for name in names)), None)
         if found is None:
             raise RequestError(

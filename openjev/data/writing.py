@@ -64,7 +64,8 @@ def write_records(path: StrPath, records: Callable[[], Iterable[Record]]) -> Non
         else:
             with _open(temporary) as file:
                 writer = csv.writer(file, delimiter="\t" if kind == ".tsv" else ",")
-                writer.writerows(map(_inert, row) for row in chain([list(types)], rows))
+                writer.writerow(map(_inert, types))
+                writer.writerows(map(_inert, row) for row in rows)
 
 
 def _json_line(record: Record) -> str:

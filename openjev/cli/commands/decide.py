@@ -62,7 +62,7 @@ def run(arguments: Namespace) -> None:
 
 def _protect_inputs(arguments: Namespace) -> None:
     output = arguments.output
-    for source in (Path(name) for name in (arguments.data, arguments.questions) if name):
+    for source in (Path(name) for name in (arguments.data, arguments.questions, "/dev/stdin") if name):
         if output and source.exists() and output.exists() and output.samefile(source):
             raise ValueError(f"--output would overwrite the input {source}; name another file")
         if output and source.is_dir() and output.resolve().is_relative_to(source.resolve()):
