@@ -1,0 +1,1 @@
+"""How the model in `hub_repo/` is made."""
