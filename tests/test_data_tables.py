@@ -67,7 +67,7 @@ def test_an_encoding_is_asked_for_and_never_guessed(tmp_path, encoding):
         (CLEAN + "sixth,\n", "line 8: it has no label"),
         (CLEAN + ",NA\n", "line 8: the text is empty"),
         (CLEAN + "sixth,na\n", "line 8: the label 'na' differs from 'NA' at .* line 2"),
-        ("text,label\na,é\nb,e\u0301\n", "line 3: the label .* differs"),
+        ("text,label\na,card\nb,ｃａｒｄ\n", "line 3: the label .* differs"),
         ("text,label,label\na,b,c\n", "'label' twice"),
         ("text,a,b\nx,y,z\n", "name the labels with --label"),
         ("id,text\n1,x\n2,y\n", "name the labels with --label"),
@@ -82,6 +82,11 @@ def test_an_encoding_is_asked_for_and_never_guessed(tmp_path, encoding):
 def test_what_is_ambiguous_is_named(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read_examples(saved(tmp_path, content))
+
+
+def test_an_accent_is_one_label_however_it_is_stored(tmp_path):
+    path = saved(tmp_path, "text,label\na,é\nb,e\u0301\nc,e\n")
+    assert pairs(path) == [("a", "é"), ("b", "é"), ("c", "e")]
 
 
 def test_a_single_column_keeps_its_commas(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -86,7 +87,7 @@ def _typed(row: Row, column: str) -> str:
     value = row.get(column)
     if isinstance(value, Mapping | list | tuple):
         raise RequestError(f"{value!r:.60} is not one label; for several labels, give each a column of its own")
-    return cell_text(value)
+    return unicodedata.normalize("NFC", cell_text(value))  # An accent is the same, however it was stored.
 
 
 def _found_question(rows: Sequence[Row], column: str, instructions: str | None) -> Question:
