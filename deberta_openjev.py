@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.models.deberta_v2.modeling_deberta_v2 import DisentangledSelfAttention, make_log_bucket_position
+from transformers.models.deberta_v2.modeling_deberta_v2 import (
+    DebertaV2Encoder,
+    DisentangledSelfAttention,
+    make_log_bucket_position,
+)
 
 from .attention_openjev import TreeAttention
 from .backbones_openjev import Adapter
@@ -42,7 +46,7 @@ class Deberta(Adapter):
 class RelativeAttention(TreeAttention):
     """Tree attention, with the rows of the relative embedding table that each tile uses."""
 
-    def __init__(self, pack: Pack, encoder: nn.Module) -> None:
+    def __init__(self, pack: Pack, encoder: DebertaV2Encoder) -> None:
         super().__init__(pack.tree)
         self.keep = pack.keep
         self.table = encoder.get_rel_embedding()
@@ -60,7 +64,7 @@ class RelativeAttention(TreeAttention):
             for tile, used in zip(pack.tree.tiles, self.slices, strict=True)
         ]
 
-    def bias(self, tile: int, query: Tensor, key: Tensor, table: tuple[Tensor, Tensor]) -> Tensor:
+    def bias(self, table: tuple[Tensor, Tensor], tile: int, query: Tensor, key: Tensor) -> Tensor:
         """Content-to-position plus position-to-content scores, given the `used` rows as (queries, keys)."""
         rows = slice(self.slices[tile].start - self.used.start, self.slices[tile].stop - self.used.start)
         index = self.indices[tile].to(query.device).expand(-1, query.shape[1], -1, -1)
@@ -92,7 +96,7 @@ class PackedSelfAttention(DisentangledSelfAttention):
         )
         table = self._table(attention.table.to(query.device), attention.used)
         dropout = self.dropout.p if self.training else 0.0
-        output = attention(query, key, value, self._scale, dropout, bias=lambda *tile: attention.bias(*tile, table))
+        output = attention(query, key, value, self._scale, dropout, bias=partial(attention.bias, table))
         if kwargs.get("query_states") is not None:
             output = output[attention.keep.to(output.device)]
         return output.flatten(1)[None], None
@@ -102,7 +106,7 @@ class PackedSelfAttention(DisentangledSelfAttention):
         return (3 * self.attention_head_size) ** -0.5
 
     @property
-    def _table_projections(self) -> tuple[nn.Module, nn.Module]:
+    def _table_projections(self) -> tuple[nn.Linear, nn.Linear]:
         return (self.query_proj, self.key_proj) if self.share_att_key else (self.pos_query_proj, self.pos_key_proj)
 
     def _project(self, rows: Tensor) -> tuple[Tensor, Tensor]:

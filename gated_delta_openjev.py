@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import cached_property
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -65,7 +65,9 @@ class GatedDeltaStack(AttentionStack):
             history.insert(0, previous[history[0]])
 
         half_on_gpu = self.backbone.device.type == "cuda" and self.backbone.dtype != torch.float32
-        fla = half_on_gpu and count >= FLA_MIN_TOKENS and is_flash_linear_attention_available()
+        # Training keeps to plain torch: fla refuses its backward pass on Hopper GPUs under common Triton releases.
+        suits_fla = half_on_gpu and count >= FLA_MIN_TOKENS and not torch.is_grad_enabled()
+        fla = suits_fla and is_flash_linear_attention_available()
         runs, waves = _schedule(forest, chunked=not fla)
         padded = None if fla else pad_rows(runs, CHUNK)
         order = np.concatenate(runs) if padded is None else padded.ravel()
@@ -93,7 +95,8 @@ def _schedule(forest: Forest, chunked: bool) -> tuple[list[Array], list[Wave]]:
         if parent is not None:
             sizes[parent] += sizes[index]
 
-    runs, waves = [], []
+    runs: list[Array] = []
+    waves = []
     # For each state that the last wave left, what comes next: (segment, first token that has not run).
     frontier = [[(root, stops[root] - forest.lengths[root]) for root in reversed(children[None])]]
     while frontier:
@@ -145,7 +148,8 @@ class TreeRecurrence:
 
     @cached_property
     def _mask(self) -> Tensor:
-        return TreeAttention(self.tree._replace(tiles=[self.schedule.chunks])).mask(0, None, torch.float32)
+        chunks = cast(Tile, self.schedule.chunks)
+        return TreeAttention(self.tree._replace(tiles=[chunks])).mask(0, None, torch.float32)
 
     def _by_chunks(self, *inputs: Tensor) -> Tensor:
         """The chunked delta rule, with "earlier in the chunk" read as "on the path from the root"."""

@@ -45,7 +45,7 @@ class Snapshot:
         modules = [module for child in model.children() for module in child.modules()]
         self.plain = all(map(_is_plain, modules))
         self._tensors = [table for module in modules for table in (module._parameters, module._buffers) if table]
-        self._tables = [model._modules]
+        self._tables: list[dict[Any, Any]] = [model._modules]
         self._tables += [table for m in modules for table in (m._modules, m._forward_hooks, m._forward_pre_hooks)]
         self._taken = self._addresses(), [table.copy() for table in self._tables]
 

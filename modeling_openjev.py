@@ -169,7 +169,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
             source = {"revision": base["revision"], "trust_remote_code": False, **hub}
             text_config = AutoConfig.from_pretrained(backbone, **source)
             tokenizer = tokenizer or AutoTokenizer.from_pretrained(backbone, **source)
-        defaults = {
+        defaults: dict[str, Any] = {
             "backbone_class": family_named(family).backbone_class(text_config),
             "max_branch_tokens": _longest_input(text_config, tokenizer),
             # Nothing has kept the activations of a model trained in bfloat16 within the range of float16.
@@ -181,7 +181,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         else:
             module = load_backbone(config, dtype, **hub)
         config.text_config = module.config
-        if tokenizer and (prepare := getattr(family_named(family), "prepare", None)):
+        if tokenizer and (prepare := family_named(family).prepare):
             tokenizer = OpenJevTokenizer.wrap(tokenizer)
             prepare(config, module, tokenizer)
         model = cls(config, module)
@@ -193,7 +193,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
         """Load a whole or a thin checkpoint, with its tokenizer. Takes the usual arguments of Transformers."""
         name = pretrained_model_name_or_path
-        hub = {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
+        hub: dict[str, Any] = {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
         place = {**hub, **{key: kwargs[key] for key in ("revision", "subfolder") if key in kwargs}}
         dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
         adapter = dict(kwargs.pop("adapter_kwargs", None) or {})  # AutoModel's note that it was given a PEFT folder.

@@ -67,6 +67,7 @@ BACKBONES = {
         "linear_num_value_heads": 4,
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 6,
+        "rms_norm_eps": 1e-3,  # At the usual 1e-6, heads this narrow make the stock kernels differ from each other.
         "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
     },
     "roberta": {"type_vocab_size": 1},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
@@ -24,5 +25,7 @@ def load_model(arguments: Namespace) -> OpenJevModel:
     from ..loading import load
 
     logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
     hub = {key: value for key in ("subfolder", "revision") if (value := getattr(arguments, key))}
     return load(arguments.model, dtype=arguments.dtype, device=arguments.device, **hub)

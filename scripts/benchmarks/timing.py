@@ -1,0 +1,67 @@
+"""Interleaved timing, and the least time that the hardware allows."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from openjev import OpenJevModel
+from openjev.questions_openjev import parse_request
+
+from .peers import Runtime
+from .workloads import Requests, Workload
+
+MIN_REPEATS, MAX_REPEATS = 3, 300
+WARM_UP_SECONDS, MAX_WARM_UPS = 1.0, 5
+
+
+def seconds(work: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def compare(runtimes: Mapping[str, Runtime], workload: Workload, budget: float) -> dict[str, dict[str, float]]:
+    """Give each runtime the same fresh requests in turn, for about `budget` seconds in all."""
+    for runtime in runtimes.values():
+        spent = 0.0
+        for _ in range(MAX_WARM_UPS):
+            if (spent := spent + seconds(runtime, workload())) > WARM_UP_SECONDS:
+                break
+    times: dict[str, list[float]] = {name: [] for name in runtimes}
+    deadline = time.perf_counter() + budget
+    for repeat in range(MAX_REPEATS):
+        if repeat >= MIN_REPEATS and time.perf_counter() > deadline:
+            break
+        requests = workload()
+        for name, runtime in runtimes.items():
+            times[name].append(1000 * seconds(runtime, requests))
+    return {
+        name: {"median_ms": float(np.median(ms)), "p95_ms": float(np.percentile(ms, 95)), "repeats": len(ms)}
+        for name, ms in times.items()
+    }
+
+
+@cache
+def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """Measured FLOP/s of a large matrix product, and bytes/s of reading a large tensor."""
+    side = 2048 if device.type == "cpu" else 8192
+    matrix, block = torch.randn(side, side, device=device, dtype=dtype), torch.rand(2**27, device=device)
+    product = min(seconds(torch.mm, matrix, matrix) for _ in range(6))
+    return 2 * side**3 / product, block.nbytes / min(seconds(block.sum) for _ in range(6))
+
+
+def floor_ms(model: OpenJevModel, requests: Requests) -> float:
+    """The longer of multiplying every token by the backbone's matrices once, and reading those matrices once."""
+    tokens = sum(model.encode(parse_request(request), truncate=True).token_count for request in requests)
+    layers = (module for module in model.backbone.base_model.modules() if isinstance(module, torch.nn.Linear))
+    weights = sum(layer.weight.numel() for layer in layers)
+    rate, bandwidth = ceilings(model.device, model.backbone.dtype)
+    return 1000 * max(2 * weights * tokens / rate, weights * model.backbone.dtype.itemsize / bandwidth)

@@ -1,0 +1,195 @@
+"""Saved equals loaded: whole, thin and half precision, from a folder and from the Hub."""
+
+import json
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel
+
+import openjev
+from openjev import OpenJevModel
+
+ROOT = Path(__file__).parent.parent
+# Remote code may count on none of these.
+OPTIONAL = ("openjev", "peft", "accelerate", "datasets", "evaluate", "scipy", "sklearn", "PIL")
+
+
+def numbers(model):
+    return tiny.probabilities(model.decide(**tiny.REQUEST))
+
+
+def close(model, tolerance=1e-5):
+    return pytest.approx(numbers(model), abs=tolerance)
+
+
+def with_lora(model):
+    config = peft.LoraConfig(r=2, target_modules=["value_proj", "key_proj"], modules_to_save=["decision_head"])
+    tuned = peft.get_peft_model(model, config)
+    for parameter in tuned.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return tuned.eval()
+
+
+@pytest.fixture
+def published(tmp_path):
+    """A branch model on a backbone that lies in a folder."""
+    return tiny.model(tiny.publish(tmp_path / "backbone", nli=True))
+
+
+def test_a_process_without_openjev_gets_the_same_numbers_from_folders_and_the_hub(hub, tmp_path):
+    names = ("llama", "qwen3_5_text", "bert", "modernbert", "deberta-v2", "gpt2")
+    models = {name: tiny.model(name) for name in names} | {"nli": tiny.model("roberta", "entailment")}
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+    hub.add("maker/nli", tiny.publish(tmp_path / "published", nli=True))
+    thin = hub.run(
+        """
+        import openjev
+        model = openjev.load("maker/nli", dtype="float32")
+        model.save_pretrained("thin", thin=True, push_to_hub=True, repo_id="user/thin")
+        print(json.dumps(model.decide(**json.loads(sys.argv[1]))))
+        """,
+        json.dumps(tiny.REQUEST),
+    )
+    assert "model.safetensors" not in hub.repos["user/thin"]
+    pinned = json.loads(hub.repos["user/thin"]["config.json"])["base_checkpoint"]
+    assert pinned == {"name": "maker/nli", "revision": hub.commit("maker/nli")}
+
+    found = hub.run(
+        """
+        from transformers import AutoModel, AutoTokenizer, pipeline
+        request, root, *names = json.loads(sys.argv[1]), *sys.argv[2:]
+        load = lambda name: AutoModel.from_pretrained(name, trust_remote_code=True)
+        found = {name: load(f"{root}/{name}").decide(**request) for name in names}
+        load(f"{root}/llama").push_to_hub("user/whole")
+        found["hub"], found["thin"] = (load(name).decide(**request) for name in ("user/whole", "user/thin"))
+        decide = pipeline("decision", model="user/whole", trust_remote_code=True)
+        found["pipeline"] = [
+            decide(request),
+            decide(json.dumps(request)),
+            decide(request["state"], questions=request["questions"]),
+            *decide([request]),
+            *decide(iter([request])),
+        ]
+        sys.path.insert(0, f"{root}/llama")
+        from jev_infer import OpenJev
+        found["jev_infer"] = OpenJev.from_pretrained(f"{root}/llama").decide(**request)
+        found["ids"] = AutoTokenizer.from_pretrained("user/whole", trust_remote_code=True).encode_text("a [SEP]")
+        print(json.dumps(found))
+        """,
+        json.dumps(tiny.REQUEST),
+        tmp_path,
+        *models,
+        without=OPTIONAL,
+    )
+    for name, model in models.items():
+        assert tiny.probabilities(found[name]) == close(model), name
+    for answers in (found["hub"], found["jev_infer"], *found["pipeline"]):
+        assert tiny.probabilities(answers) == close(models["llama"])
+    assert len(found["pipeline"]) == 5
+    assert tiny.probabilities(found["thin"]) == pytest.approx(tiny.probabilities(thin), abs=1e-5)
+    assert found["ids"] == models["llama"].tokenizer.encode_text("a [SEP]")
+    assert {path.name for path in ROOT.glob("*_openjev.py")} <= set(hub.repos["user/whole"])
+
+
+def test_a_thin_checkpoint_holds_lora_factors_and_changed_tensors_and_can_be_tuned_again(published, tmp_path):
+    published.backbone.classifier.bias.data += 1
+    for generation in (1, 2):
+        tuned = with_lora(published)
+        tuned.get_base_model().save_pretrained(tmp_path / "thin", thin=True)
+        published = OpenJevModel.from_pretrained(tmp_path / "thin")
+        assert numbers(published) == close(tuned)
+        delta = load_file(tmp_path / "thin/delta.safetensors")
+        whole = [name for name in delta if name.startswith("backbone") and not name.endswith((".up", ".down"))]
+        assert whole == ["backbone.classifier.bias"]
+        assert delta["backbone.deberta.encoder.layer.0.attention.self.key_proj.weight.up"].shape == (32, 2 * generation)
+
+
+@pytest.mark.parametrize("thin", [False, True])
+def test_a_peft_adapter_loads_through_auto_model_with_its_head(published, tmp_path, thin):
+    published.save_pretrained(tmp_path / "base", thin=thin)
+    tuned = with_lora(openjev.load(tmp_path / "base", dtype="float32"))
+    tuned.save_pretrained(tmp_path / "adapter")
+    loaded = AutoModel.from_pretrained(tmp_path / "adapter")
+    assert numbers(loaded) == close(tuned) != numbers(published)
+    loaded.save_pretrained(tmp_path / "again")
+    assert numbers(AutoModel.from_pretrained(tmp_path / "again")) == close(tuned)
+
+
+def test_merging_an_adapter_after_deciding_is_seen(published):
+    before = numbers(published)
+    tuned = with_lora(published)
+    assert close(tuned) == numbers(tuned.merge_and_unload()) != before
+
+
+@pytest.mark.parametrize("thin", [False, True])
+def test_saved_in_float16_and_widened_again_on_a_cpu(published, tmp_path, thin):
+    published.save_pretrained(tmp_path / "half", thin=thin, dtype=torch.float16)
+    (weights,) = (tmp_path / "half").glob("*.safetensors")
+    assert {tensor.dtype for tensor in load_file(weights).values()} == {torch.float16}
+    loaded = OpenJevModel.from_pretrained(tmp_path / "half")
+    assert loaded.dtype == published.dtype == torch.float32
+    assert numbers(loaded) == close(published, 0.01)
+    half = OpenJevModel.from_pretrained(tmp_path / "half", dtype=torch.float16)
+    assert (half.backbone.dtype, half.decision_head.option_projection.weight.dtype) == (torch.float16, torch.float32)
+
+
+def test_weights_too_large_for_float16_are_refused_and_the_earlier_model_stays_whole(tmp_path):
+    model = tiny.model()
+    model.save_pretrained(tmp_path)
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    model.backbone.norm.weight.data[0] = 1e6
+    with pytest.raises(ValueError, match=r"norm\.weight is not finite"):
+        model.save_pretrained(tmp_path, dtype="float16")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_saving_thin_over_whole_leaves_no_stale_weights(published, tmp_path):
+    published.save_pretrained(tmp_path / "model", max_shard_size="50KB")
+    published.save_pretrained(tmp_path / "model", thin=True)
+    assert [path.name for path in (tmp_path / "model").glob("*safetensors*")] == ["delta.safetensors"]
+
+
+def test_saving_never_writes_through_a_link(tmp_path):
+    (tmp_path / "source.py").write_text("mine")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/modeling_openjev.py").symlink_to(tmp_path / "source.py")
+    tiny.model().save_pretrained(tmp_path / "model")
+    assert (tmp_path / "source.py").read_text() == "mine"
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": config["format_version"] + 1}))
+    with pytest.raises(ValueError, match=r"format version 2, newer .* upgrade"):
+        openjev.load(tmp_path)
+
+
+@pytest.mark.parametrize("thin", [False, True])
+@pytest.mark.parametrize("fault", ["missing", "extra", "shape", "damaged"])
+def test_loading_is_strict(published, tmp_path, thin, fault):
+    published.save_pretrained(tmp_path / "model", thin=thin)
+    (file,) = (tmp_path / "model").glob("*.safetensors")
+    weights, name = load_file(shutil.copy(file, tmp_path)), "decision_head.option_projection.bias"
+    if fault == "missing":
+        del weights[name]
+    else:
+        weights[name := name + "_extra" * (fault == "extra")] = torch.zeros(3)
+    save_file(weights, file)
+    if fault == "damaged":
+        file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="model.* is damaged" if fault == "damaged" else name):
+        OpenJevModel.from_pretrained(tmp_path / "model")
+
+
+def test_every_remote_code_file_is_linked_into_the_package_and_the_hub_repository():
+    code = {path.resolve() for path in (*ROOT.glob("*_openjev.py"), ROOT / "jev_infer.py")}
+    for folder in ("openjev", "hub_repo"):
+        assert {path.resolve() for path in (ROOT / folder).glob("*.py") if path.is_symlink()} == code
