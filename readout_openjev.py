@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from string import ascii_uppercase
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,14 @@ from .tokenization_openjev import OpenJevTokenizer
 
 SEAM = 64  # How many of the state's last characters are tokenised again with each question, as they may merge with it.
 _MESSAGE = "THE_USER_MESSAGE"
+
+
+class Prompt(NamedTuple):
+    """A question with its options in one `order`, as if tokenised with the state: its first `kept` ids, then `rest`."""
+
+    order: list[int]
+    kept: int
+    rest: list[int]
 
 
 class ReadoutLayout(Layout):
@@ -64,38 +73,38 @@ class ReadoutLayout(Layout):
         )
 
     def arrange(self, request: Request, read: Reader) -> Encoding:
-        state = render(request.state).lstrip() if self.trims else render(request.state)
-        gap = "" if self.trims and not state else "\n\n"
-        shared, seam = read.state(self.lead + state), (self.lead + state)[-SEAM:]
+        text = render(request.state).lstrip() if self.trims else render(request.state)
+        gap = "" if self.trims and not text else "\n\n"
+        state, seam = read.state(self.lead + text), (self.lead + text)[-SEAM:]
+
+        def ask(question: Question, order: list[int]) -> Prompt:
+            wording = gap + self.wording(question, order) + self.tail
+            alone, together = self.tokenize(seam), read(seam + wording, question)
+            same = next((n for n, (a, b) in enumerate(zip(alone, together, strict=False)) if a != b), len(alone))
+            kept = len(state) - (len(alone) - same)
+            if state[kept:] != alone[same:]:  # The state ends in one word that is longer than the seam.
+                return Prompt(order, len(state), self.tokenize(wording) + self.closing)
+            return Prompt(order, kept, together[same:] + self.closing)
+
         asked = [
-            (question, order, *self.join(shared, seam, gap + self.prompt(question, order) + self.tail, question, read))
-            for question in request.questions
-            for order in self.rotations(question)
+            (question, [ask(question, order) for order in self.rotations(question)]) for question in request.questions
         ]
         # The root ends where the first of the prompts parts from the state's own tokens.
-        common = min(kept for _, _, kept, _ in asked)
-        stems = [shared[common:kept] + rest + self.closing for _, _, kept, rest in asked]
-        lead = shared[: min(common, len(self.tokenize(self.lead)))]
+        shared = min(prompt.kept for _, prompts in asked for prompt in prompts)
+        lead = state[: min(shared, len(self.tokenize(self.lead)))]
         frame = len(lead) + (self.opening.end if self.opening else 0)
-        needs = [(frame + len(stem), question) for (question, *_), stem in zip(asked, stems, strict=True)]
-        body, dropped = read.fit(shared[len(lead) : common], needs)
+        needs = [(frame + p.kept - shared + len(p.rest), question) for question, prompts in asked for p in prompts]
+        body, dropped = read.fit(state[len(lead) : shared], needs)
 
         root = Segment(lead + body, self.opening) if lead + body else self.opening
-        labels: dict[int, list[Label]] = {id(question): [] for question in request.questions}
-        for (question, order, *_), stem in zip(asked, stems, strict=True):
-            end = Segment(stem, root).span(-1)
-            labels[id(question)] += [Label(end, *pair) for pair in zip(order, self.label_ids(question), strict=True)]
-        readings = [Reading(q.type, None, [None] * len(q.options), labels[id(q)]) for q in request.questions]
+        readings = []
+        for question, prompts in asked:
+            tokens, labels = self.label_ids(question), []
+            for order, kept, rest in prompts:
+                end = Segment(state[shared:kept] + rest, root).span(-1)
+                labels += [Label(end, option, token) for option, token in zip(order, tokens, strict=True)]
+            readings.append(Reading(question.type, None, [None] * len(tokens), labels))
         return Encoding(readings, [dropped] * len(readings))
-
-    def join(self, shared: list[int], seam: str, text: str, question: Question, read: Reader) -> tuple[int, list[int]]:
-        """The state and `text` as if tokenised together: how many of the state's ids stay, and the ids after them."""
-        alone, together = self.tokenize(seam), read(seam + text, question)
-        same = next((n for n, (a, b) in enumerate(zip(alone, together, strict=False)) if a != b), len(alone))
-        kept = len(shared) - (len(alone) - same)
-        if shared[kept:] == alone[same:]:
-            return kept, together[same:]
-        return len(shared), self.tokenize(text)  # The state ends in one word that is longer than the seam.
 
     def rotations(self, question: Question) -> list[list[int]]:
         """The orders to show the options in. A scale keeps its own, and a noul has "Yes" first."""
@@ -122,7 +131,7 @@ class ReadoutLayout(Layout):
             )
         return ids
 
-    def prompt(self, question: Question, order: list[int]) -> str:
+    def wording(self, question: Question, order: list[int]) -> str:
         labels = self.labels(question)
         shown = zip(labels, (question.options[index] for index in order), strict=True)
         if question.type == "noul":

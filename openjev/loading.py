@@ -71,7 +71,8 @@ def _load(source: Source, dtype: torch.dtype | str | None, device: torch.device)
     if has_config and source.json(CONFIG_NAME).get("model_type") == OpenJevConfig.model_type:
         place = {"subfolder": source.subfolder, **source.hub}
         config = OpenJevConfig.from_pretrained(source.name, **place)
-        dtype = _precision(dtype, config, config.dtype, device)
+        # A thin checkpoint's precision is that of its changes alone, and its base may have more.
+        dtype = _precision(dtype, config, None if config.thin else config.dtype, device)
         return OpenJevModel.from_pretrained(source.name, dtype=dtype, device_map=device, **place)
     for settings, read in READERS.items():
         if path := source.find(settings):
@@ -102,23 +103,22 @@ def _check_reachable(source: Source) -> None:
         validate_repo_id(source.name)
     except HFValidationError:
         raise FileNotFoundError(f"there is no folder {source.name}; check the path") from None
-    for file in (CONFIG_NAME, *READERS, ADAPTER_CONFIG_NAME):
-        try:
-            hf_hub_download(source.name, file, subfolder=source.subfolder or None, **source.hub)
-            return
-        except RemoteEntryNotFoundError:
-            return
-        except LocalEntryNotFoundError:  # Offline, the cache may still hold one of the others.
-            continue
-        except HfHubHTTPError as error:
-            raise OSError(
-                f"{source.name} is no folder here, and the Hub does not give it ({type(error).__name__}); check the "
-                "name and the revision, and for a private or gated model run `hf auth login`"
-            ) from error
-    raise ConnectionError(
-        f"{source} is no folder here and is not in the cache, and the Hub is out of reach or switched off; check the "
-        "path, or the connection and HF_HUB_OFFLINE"
-    )
+    try:
+        hf_hub_download(source.name, CONFIG_NAME, subfolder=source.subfolder or None, **source.hub)
+    except RemoteEntryNotFoundError:
+        pass
+    except LocalEntryNotFoundError:  # The Hub did not answer, so the other files are not waited for.
+        source.hub = source.hub | {"local_files_only": True, "force_download": False}
+        if not any(map(source.find, (CONFIG_NAME, *READERS, ADAPTER_CONFIG_NAME))):
+            raise ConnectionError(
+                f"{source} is no folder here and is not in the cache, and the Hub is out of reach or switched off; "
+                "check the path, or the connection and HF_HUB_OFFLINE"
+            ) from None
+    except HfHubHTTPError as error:
+        raise OSError(
+            f"{source.name} is no folder here, and the Hub does not give it ({type(error).__name__}); check the "
+            "name and the revision, and for a private or gated model run `hf auth login`"
+        ) from error
 
 
 def _load_adapter(source: Source, dtype: torch.dtype | str | None, device: torch.device) -> OpenJevModel:
