@@ -5,7 +5,8 @@ from .callback import ReinforceCallback, choose_replay
 from .collator import DecisionCollator
 from .losses import Brier, Decisions, LogLoss, Loss, RankedProbability, Spherical
 from .objectives import ExactReinforce, GaussianLogits, Reinforce, parse_loss
-from .rows import split_examples, teach
+from .splits import split_examples
+from .teaching import read_unlabelled, teach
 from .trainer import DecisionTrainer
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Spherical",
     "choose_replay",
     "parse_loss",
+    "read_unlabelled",
     "split_examples",
     "teach",
 ]

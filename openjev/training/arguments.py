@@ -41,8 +41,9 @@ class DecisionTrainingArguments(TrainingArguments):
         for name in ("none_of_the_above", "label_smoothing_factor"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} is a share from 0 to 1, not {getattr(self, name)}")
-        if self.max_minutes is not None and not self.max_minutes > 0:
-            raise ValueError(f"max_minutes must be above 0, not {self.max_minutes}")
+        for name in ("max_minutes", "num_train_epochs"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name} must be above 0, not {value}")
         if self.head_only and self.lora_rank:
             raise ValueError("head_only leaves nothing for LoRA to adapt; set lora_rank to 0")
 

@@ -17,10 +17,10 @@ from safetensors.numpy import load_file, save_file
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from ..checkpoints_openjev import staged
-from ..data.examples import Example
+from ..data import Example, read_examples
 from .losses import Loss
 from .objectives import parse_loss
-from .rows import OptionValues, Subset, as_examples, joined
+from .rows import OptionValues, Subset, joined
 from .trainer import DecisionTrainer
 
 REFERENCE_NAME = "reference.safetensors"
@@ -53,7 +53,7 @@ class ReinforceCallback(TrainerCallback):
             raise ValueError("replay changes the rows, so it needs a run of its own; leave out start")
         self.objective = parse_loss(objective)
         self.start = start
-        self.replay = None if replay is None else as_examples(replay)
+        self.replay = None if replay is None else read_examples(replay)
         self.replay_share = replay_share
         self.must_include = list(must_include)
         self.trainer: DecisionTrainer | None = None

@@ -22,9 +22,10 @@ def describe_update(model: Any, args: DecisionTrainingArguments) -> str:
     return f"the head and {adapters}{part} ({count:,} parameters)"
 
 
-def describe_targets(examples: Sequence[Example], teacher: str | None) -> str:
+def describe_targets(examples: Sequence[Example], teacher: str | None, unlabelled: bool) -> str:
     if teacher:
-        return f"The distributions of the model {teacher}, so a probability estimates what that model would say."
+        held_out = "its answers too" if unlabelled else "the data's own labels"
+        return f"The distributions of the model {_code(teacher)}. Calibration and the results go by {held_out}."
     total = sum(len(example.targets) for example in examples)
     soft = sum(max(target) < 1 for example in examples for target in example.targets)
     if soft:
@@ -41,7 +42,7 @@ def _code(text: Any) -> str:
 
 
 def _checkpoint(source: Mapping[str, Any]) -> str:
-    name = _code(source["name"]) if source["name"] else "the model shipped with OpenJev"
+    name = _code(source["name"])
     return f"{name} at revision {_code(source['revision'])}" if source["revision"] else name
 
 

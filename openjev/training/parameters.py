@@ -73,7 +73,9 @@ def include_head(model: PeftModel) -> None:
         return
     if any(hasattr(module, "base_layer") for module in head.modules()):
         raise ValueError("this adapter reaches into the head; pass the plain model, and the config as peft_config")
-    setattr(base, HEAD, ModulesToSaveWrapper(head, model.active_adapter))
+    wrapper = ModulesToSaveWrapper(head, model.active_adapter)
+    wrapper.modules_to_save.requires_grad_(True)  # It copies a head that PEFT has frozen.
+    setattr(base, HEAD, wrapper)
     config.modules_to_save = [*(config.modules_to_save or ()), HEAD]
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-import time
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -35,11 +35,11 @@ class Progress(TrainerCallback, ExportableState):
         if state.global_step:
             saved = state.stateful_callbacks[type(self).__name__]["attributes"]
             self.seconds, self.confusions.rates = saved["seconds"], saved["rates"]
-        self.started = time.monotonic() - self.seconds
+        self.started = monotonic() - self.seconds
 
     def on_optimizer_step(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if args.max_minutes or args.max_options:
-            reports = gather_object([(time.monotonic() - self.started, self.seen)])
+            reports = gather_object([(monotonic() - self.started, self.seen)])
             self.seconds, self.seen = max(seconds for seconds, _ in reports), []
             self.confusions.update(confusion for _, seen in reports for confusion in seen)
 

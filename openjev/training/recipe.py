@@ -5,15 +5,20 @@ from __future__ import annotations
 import copy
 import difflib
 import math
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import torch
 import yaml
-from transformers import set_seed
+from transformers import AutoTokenizer, set_seed
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from ..backbones_openjev import is_causal
+from ..configuration_openjev import OpenJevConfig
+from ..converters import READERS, Source
 from ..heads_openjev import CLASSIFIERS
 from ..loading import load
 from ..modeling_openjev import OpenJevModel
@@ -53,6 +58,7 @@ class Recipe:
     family: str | None = None
     head: dict[str, Any] | None = None
     teacher: str | None = None
+    unlabelled: bool = False
 
     test_share: float = 0.1
     calibration_share: float = 0.1
@@ -72,14 +78,16 @@ class Recipe:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
-        _refuse_unknown(settings, cls, "")
+        _check_settings(settings, cls, "")
         return cls(**settings)
 
     def __post_init__(self) -> None:
         for section in ("training", "rl_training"):
-            _refuse_unknown(getattr(self, section), DecisionTrainingArguments, f"{section}.")
+            _check_settings(getattr(self, section), DecisionTrainingArguments, f"{section}.")
             for key in {"output_dir", "push_to_hub"} & set(getattr(self, section)):
                 raise ValueError(f"{section}.{key} is not for a recipe; use --output and --push-to-hub")
+        if self.unlabelled and not self.teacher:
+            raise ValueError("unlabelled rows need a model to label them; name one with --teacher")
         if self.rl:
             parse_loss(self.rl)
         if not 0 < self.rl_share <= 1:
@@ -106,15 +114,11 @@ class Recipe:
 
     def starting_model(self) -> Any:
         """The model to train, in float32 on the CPU. Every call gives the same weights."""
-        hub: dict[str, Any] = {key: value for key in ("subfolder", "revision") if (value := getattr(self, key))}
         set_seed(self.training.get("seed", DecisionTrainingArguments.seed))
-        try:
-            model = load(self.model, dtype=torch.float32, device="cpu", **hub)
-        except ValueError as error:
-            if self.model is None or "is no decision model" not in str(error):
-                raise
-            family = self.family or "branch"
+        if self.model and self._is_backbone():
+            family = self.family or ("readout" if self._is_chat_model() else "branch")
             return OpenJevModel.from_backbone(self.model, family, revision=self.revision, head=self._head(family))
+        model = load(self.model, dtype=torch.float32, device="cpu", subfolder=self.subfolder, revision=self.revision)
 
         # The entailment family runs the state again for every option. The same weights can run it once.
         branches = model.config.family == "entailment" and model.backbone.config.model_type in CLASSIFIERS
@@ -127,6 +131,27 @@ class Recipe:
         elif self.family not in (None, model.config.family) or self.head not in (None, model.config.head):
             raise ValueError(f"this is a {model.config.family} model with a head already; leave out family and head")
         return model
+
+    def commit(self) -> str | None:
+        """The starting model's commit, if it comes from the Hub."""
+        if self.model is None or os.path.isdir(self.model):
+            return None
+        path = next(filter(None, map(self._source.find, (CONFIG_NAME, *READERS, ADAPTER_CONFIG_NAME))))
+        return path.parts[path.parts.index("snapshots") + 1]
+
+    @property
+    def _source(self) -> Source:
+        return Source(str(self.model), self.subfolder or "", {"revision": self.revision})
+
+    def _is_backbone(self) -> bool:
+        source = self._source
+        if self.subfolder or not source.find(CONFIG_NAME) or any(map(source.find, READERS)):
+            return False
+        return source.json(CONFIG_NAME).get("model_type") != OpenJevConfig.model_type
+
+    def _is_chat_model(self) -> bool:
+        tokenizer = AutoTokenizer.from_pretrained(self.model, revision=self.revision, trust_remote_code=False)
+        return is_causal(self._source.config()) and bool(tokenizer.chat_template)
 
     def _head(self, family: str) -> dict[str, Any]:
         return self.head if self.head is not None else SMALL_HEAD if family == "branch" else {}
@@ -146,10 +171,15 @@ def parse_yaml(text: str, place: str) -> Any:
         raise ValueError(f"{place} is not valid YAML: {error}") from None
 
 
-def _refuse_unknown(keys: Iterable[str], kind: Any, prefix: str) -> None:
-    known = [item.name for item in fields(kind) if item.init]
-    for key in keys:
+def _check_settings(settings: Mapping[str, Any], kind: Any, prefix: str) -> None:
+    """Refuse a key that is no field of the dataclass `kind`, and a value of the wrong sort for its field."""
+    known = {item.name: str(item.type) for item in fields(kind) if item.init}
+    for key, value in settings.items():
         if key not in known:
             close = difflib.get_close_matches(str(key), known, 1)
             remedy = f"did you mean {prefix}{close[0]}?" if close else "see docs/training.md"
             raise ValueError(f"unknown setting {prefix}{key}; {remedy}")
+        allowed = re.findall(r"\b(?:bool|int|float|str|list|dict|None)\b", re.sub(r"\[.*?\]", "", known[key]))
+        found = "None" if value is None else type(value).__name__
+        if allowed and found not in allowed and not (found == "int" and "float" in allowed):
+            raise ValueError(f"{prefix}{key} must be {' or '.join(allowed)}, not {value!r}")

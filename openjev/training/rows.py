@@ -1,20 +1,13 @@
-"""Views of a data set that hold indices and numbers, never the rows: splits, joins and a teacher's targets."""
+"""Views of a data set that hold indices and numbers, never the rows: subsets, joins and values by option."""
 
 from __future__ import annotations
 
-import hashlib
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-
-from ..calibration_openjev import Calibration
 from ..data.examples import Example
-from ..questions_openjev import naming, render
-
-TEACHER_ROWS = 256  # scored together
 
 
 class View(Sequence[Any]):
@@ -31,6 +24,9 @@ class View(Sequence[Any]):
             return Subset(self, range(self.size)[index])
         return self.item(range(self.size)[index])
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, range(self.size))
+
 
 class Subset(View):
     def __init__(self, examples: Sequence[Any], indices: Any) -> None:
@@ -41,15 +37,6 @@ class Subset(View):
 def joined(first: Sequence[Example], second: Sequence[Example]) -> Sequence[Example]:
     size = len(first)
     return View(size + len(second), lambda index: first[index] if index < size else second[index - size])
-
-
-def as_examples(data: Any) -> Sequence[Example]:
-    """Examples as they are, and anything else through the reader, which needs `datasets`."""
-    if isinstance(data, Sequence) and len(data) and isinstance(data[0], Example):
-        return data
-    from ..data import read_examples
-
-    return read_examples(data)
 
 
 @dataclass
@@ -66,97 +53,3 @@ class OptionValues:
     def of(self, example: Example, row: int, number: int) -> Sequence[float]:
         start = self.starts[row] + sum(map(len, example.targets[:number]))
         return self.values[start : start + len(example.targets[number])]
-
-
-def teach(examples: Any, teacher: Any, truncate: bool = False) -> Sequence[Example]:
-    """The examples with a teacher model's calibrated distributions as their targets."""
-    rows, logits, calibration = as_examples(examples), OptionValues(), Calibration(**teacher.config.calibration)
-    for start in range(0, len(rows), TEACHER_ROWS):
-        encodings = []
-        for example in rows[start : start + TEACHER_ROWS]:
-            with naming(f"the teacher, on {example.place or 'a row'}"):
-                encodings.append(teacher.encode(example.request, truncate))
-        for row in teacher.predict(encodings):
-            logits.append(row)
-    if not np.isfinite(logits.values).all():
-        raise FloatingPointError(f"the teacher's results are not finite in {teacher.backbone.dtype}")
-
-    def taught(row: int) -> Example:
-        example, targets = rows[row], []
-        for number, question in enumerate(example.request.questions):
-            targets.append(tuple(calibration.probabilities(question.type, logits.of(example, row, number))))
-        return replace(example, targets=tuple(targets), answers=tuple(t.index(max(t)) for t in targets))
-
-    return View(len(rows), taught)
-
-
-class Splits(NamedTuple):
-    train: Subset
-    selection: Subset
-    calibration: Subset
-    test: Subset
-
-
-def digest(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
-
-
-def case_of(example: Example) -> int:
-    """The same for equal states, whatever their capitals, spacing or order of keys."""
-    return digest(" ".join(render(example.request.state, compact=True).casefold().split()))
-
-
-def split_examples(
-    examples: Any,
-    *,
-    selection: float = 0.1,
-    calibration: float = 0.1,
-    test: float = 0.1,
-    by: str | None = None,
-    max_rows: int | None = None,
-    seed: int = 0,
-) -> Splits:
-    """Set rows apart before training. Equal states never lie in two parts.
-
-    Args:
-        selection, calibration, test: About what share of the rows each part gets.
-        by: A column whose values stay whole, to hold out tasks or domains. A state that occurs under values in
-            several parts is kept in only one of them, and never in `train`.
-        max_rows: The most rows in each held-out part.
-    """
-    rows, shares = as_examples(examples), {"test": test, "calibration": calibration, "selection": selection}
-    if min(shares.values()) < 0 or sum(shares.values()) >= 1:
-        raise ValueError(f"the held-out shares must be at least 0 and leave rows to train on, not {shares}")
-    cases = np.fromiter(map(case_of, rows), np.int64, len(rows))
-    keys = cases if by is None else np.fromiter((_value_of(row, by) for row in rows), np.int64, len(rows))
-    _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    if len(sizes) <= (needed := sum(share > 0 for share in shares.values())):
-        what = "states" if by is None else f"values of {by!r}"
-        raise ValueError(f"holding rows out takes at least {needed + 1} different {what}, and there are {len(sizes)}")
-
-    rng = np.random.default_rng(seed)
-    free_groups, free_rows, parts = rng.permutation(len(sizes)), np.ones(len(rows), bool), {}
-    for name, share in shares.items():
-        wanted = share * len(rows) if by or not max_rows else min(share * len(rows), max_rows)
-        taken = _fill(free_groups, sizes, wanted) if share else free_groups[:0]
-        free_groups = free_groups[~np.isin(free_groups, taken)]
-        inside = np.isin(groups, taken)
-        members = np.flatnonzero(inside & free_rows)
-        free_rows &= ~(inside | np.isin(cases, cases[members]))
-        parts[name] = Subset(rows, np.sort(rng.permutation(members)[:max_rows]))
-    if not free_rows.any():
-        raise ValueError("no rows are left to train on; hold out smaller shares")
-    return Splits(train=Subset(rows, np.flatnonzero(free_rows)), **parts)
-
-
-def _value_of(example: Example, column: str) -> int:
-    if column not in example.columns:
-        raise ValueError(f"{example.place or 'a row'} has no column {column!r}; it has {list(example.columns)}")
-    return digest(repr(example.columns[column]))
-
-
-def _fill(groups: np.ndarray, sizes: np.ndarray, wanted: float) -> np.ndarray:
-    """The first groups that together come to about `wanted` rows, passing over any far too large by itself."""
-    fitting = groups[sizes[groups] <= max(1.5 * wanted, sizes[groups].min())]
-    middles = np.cumsum(sizes[fitting]) - sizes[fitting] / 2
-    return fitting[: max(1, int((middles < wanted).sum()))]

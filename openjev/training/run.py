@@ -16,6 +16,7 @@ from accelerate import PartialState
 from safetensors.torch import save_file
 from transformers import set_seed
 
+from .. import __version__
 from ..checkpoints_openjev import read_weights, refuse_mismatch, staged
 from ..data.examples import Example
 from ..data.files import atomic_write
@@ -28,7 +29,9 @@ from .collator import DecisionCollator
 from .parameters import make_trainable, save_standalone
 from .progress import last_checkpoint
 from .recipe import Recipe
-from .rows import Splits, Subset, joined, split_examples, teach
+from .rows import Subset, joined
+from .splits import Splits, split_examples
+from .teaching import teach
 from .trainer import DecisionTrainer
 
 WORK_FOLDER = "unfinished-run"
@@ -110,12 +113,15 @@ def train(
     after = scores(model)
     report(_accuracy("after", after))
     results = {
-        "start": {"name": _public_name(recipe.model), "revision": recipe.revision or _commit_of(recipe, model)},
+        "start": {
+            "name": _public_name(recipe.model) or f"shipped with OpenJev {__version__}",
+            "revision": recipe.commit(),
+        },
         "backbone": _public_backbone(model),
         "family": model.config.family,
         "updated": describe_update(model, stages[0].args),
         "data": _public_name(data_name),
-        "targets": describe_targets(examples, _public_name(recipe.teacher)),
+        "targets": describe_targets(examples, _public_name(recipe.teacher), recipe.unlabelled),
         "rows": {name: len(rows) for name, rows in splits._asdict().items()},
         "split_by": recipe.split_by,
         "seed": stages[0].args.seed,
@@ -143,6 +149,12 @@ def _plan(
 ) -> tuple[Splits, list[Stage]]:
     """Hold rows out of both stages' data together, and deal the rest to the stages."""
     everything = joined(examples, rl_examples or ())
+
+    def taught(rows: Sequence[Example]) -> Sequence[Example]:
+        return teach(rows, load(recipe.teacher, device=device), recipe.training.get("truncate", False))
+
+    if recipe.unlabelled:  # The held-out rows then measure agreement with the teacher.
+        everything = taught(everything)
     sample = everything[:: max(1, len(everything) // 1000)]
     width = sum(len(target) for example in sample for target in example.targets) / len(sample)
     affordable = max(1, int(HELD_OUT_OPTIONS_ON_CPU / width)) if device.type == "cpu" else HELD_OUT_ROWS
@@ -155,9 +167,7 @@ def _plan(
         max_rows=recipe.max_held_out or min(affordable, HELD_OUT_ROWS),
         seed=recipe.split_seed,
     )
-    rows: Sequence[Example] = splits.train
-    if recipe.teacher:
-        rows = teach(rows, load(recipe.teacher, device=device), recipe.training.get("truncate", False))
+    rows = taught(splits.train) if recipe.teacher and not recipe.unlabelled else splits.train
 
     if rl_examples is not None:
         late = splits.train.indices >= len(examples)
@@ -240,11 +250,6 @@ def _public_name(name: str | None) -> str | None:
 def _public_backbone(model: Any) -> dict[str, Any] | None:
     source = model.config.base_checkpoint
     return source and source | {"name": _public_name(source["name"])}
-
-
-def _commit_of(recipe: Recipe, model: Any) -> str | None:
-    source = model.config.base_checkpoint or {}
-    return source["revision"] if source.get("name", "") == recipe.model else getattr(model.config, "_commit_hash", None)
 
 
 def _write_json(path: Path, content: Any) -> None:

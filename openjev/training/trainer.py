@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction, Trainer, set_seed
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from ..data.examples import Example
+from ..data import Example, read_examples
 from ..deciding_openjev import Logits
 from ..packing_openjev import Batch, pack
 from ..questions_openjev import QUESTION_TYPES
@@ -26,7 +27,7 @@ from .losses import Decisions, LogLoss, Loss
 from .objectives import parse_loss
 from .parameters import HEAD, make_trainable, save_standalone
 from .progress import Progress, last_checkpoint
-from .rows import OptionValues, View, as_examples
+from .rows import OptionValues, View
 
 CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET = 1536, 16384
 
@@ -46,7 +47,7 @@ class Pass:
 
 
 def numbered(data: Any) -> Sequence[Row]:
-    examples = as_examples(data)
+    examples = read_examples(data)
     return View(len(examples), lambda index: Row(index, examples[index]))
 
 
@@ -80,7 +81,7 @@ class DecisionTrainer(Trainer):
             raise TypeError(f"args must be DecisionTrainingArguments, not {type(args).__name__}")
         set_seed(args.seed)  # Adapters start from random weights.
         model = make_trainable(model, args, peft_config)
-        self.examples = None if train_dataset is None else as_examples(train_dataset)
+        self.examples = None if train_dataset is None else read_examples(train_dataset)
         # The loader only gathers rows. They are augmented at their own step, so that a resumed run does the same.
         super().__init__(model, args, data_collator=list, eval_dataset=eval_dataset, **kwargs)
         self.model_accepts_loss_kwargs = True  # Tells Trainer that `compute_loss` scales for accumulation itself.
@@ -90,8 +91,10 @@ class DecisionTrainer(Trainer):
         self.reference: OptionValues | None = None
         self.resumed_from: str | None = None
         self.progress = Progress()
-        if self.is_fsdp_enabled:  # Autocast runs the backbone in half precision. FSDP's cast would take the head too.
-            plugin = self.accelerator.state.fsdp_plugin
+        if self.is_fsdp_enabled:
+            if (plugin := self.accelerator.state.fsdp_plugin).fsdp_version != 2:
+                raise ValueError("only FSDP2 is supported; set fsdp_version to 2")
+            # Autocast runs the backbone in half precision. FSDP's own cast would take the head too.
             plugin.mixed_precision_policy = torch.distributed.fsdp.MixedPrecisionPolicy()
 
     def train(self, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:
@@ -202,7 +205,7 @@ class DecisionTrainer(Trainer):
 
             def factor(step: float) -> float:
                 step = max(step, self.progress.time_used(self.args) * num_training_steps)
-                return schedule(min(step + 1, warmup) if step < warmup else step)
+                return schedule(min(step + 1, math.nextafter(warmup, 0)) if step < warmup else step)
 
             self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(stock.optimizer, factor)
         return self.lr_scheduler

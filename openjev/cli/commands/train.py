@@ -5,14 +5,16 @@ from __future__ import annotations
 import json
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from ...data import Example
 from ..data_options import add_data_options, load_examples
 
 DATA_KEYS = ("text", "label", "instructions", "questions", "split", "subset")
-RECIPE_FLAGS = ("model", "subfolder", "revision", "family", "teacher", "split_by", "rl")
+RECIPE_FLAGS = ("model", "subfolder", "revision", "family", "teacher", "unlabelled", "split_by", "rl")
 TRAINING_FLAGS = ("num_train_epochs", "max_steps", "max_minutes", "seed", "truncate", "use_cpu")
 
 
@@ -30,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--minutes", dest="max_minutes", type=float, metavar="N", help="end each stage's schedule within this time")
     add("--rl", nargs="?", const="reinforce", metavar="LOSS", help="add a reinforcement stage (default: reinforce)")
     add("--teacher", metavar="MODEL", help="train on this model's distributions in place of the labels")
+    add("--unlabelled", action="store_true", default=None, help="the rows have no labels, only the teacher's")
     add("--split-by", metavar="COLUMN", help="hold out whole values of this column")
     add("--seed", type=int, help="of the training; the held-out rows stay the same")
     add("--truncate", action="store_true", default=None, help="cut too long a state rather than refuse it")
@@ -64,13 +67,17 @@ def read_settings(arguments: Namespace) -> dict[str, Any]:
         changes[key] = parse_yaml(value, f"--set {key}")
     for key, value in changes.items():
         section, _, name = key.rpartition(".")
-        settings |= {section: (settings.get(section) or {}) | {name: value}} if section else {name: value}
+        place = settings.setdefault(section, {}) if section else settings
+        if not isinstance(place, dict):
+            raise ValueError(f"{section} must be settings by name, not {place!r}")
+        place[name] = value
     return settings
 
 
 def run(arguments: Namespace) -> None:
     from transformers.utils import logging
 
+    from ...training import read_unlabelled
     from ...training.publishing import claim_repository, push
     from ...training.recipe import Recipe
     from ...training.run import train
@@ -81,8 +88,15 @@ def run(arguments: Namespace) -> None:
     reading = vars(arguments) | {key: settings.pop(key, None) for key in DATA_KEYS}
     rl_split = settings.pop("rl_split", None)
     recipe = Recipe.of(settings)
-    examples = load_examples(Namespace(**reading))
-    rl_examples = load_examples(Namespace(**reading | {"split": rl_split})) if rl_split and recipe.rl else None
+
+    def read(split: str | None) -> Sequence[Example]:
+        if not recipe.unlabelled:
+            return load_examples(Namespace(**reading | {"split": split}))
+        keys = ("questions", "text", "subset", "encoding")
+        return read_unlabelled(arguments.data, split=split, **{key: reading[key] for key in keys})
+
+    examples = read(reading["split"])
+    rl_examples = read(rl_split) if rl_split and recipe.rl else None
     if (repository := arguments.push_to_hub) is not None:
         name = repository or arguments.output.resolve().name
         repository = claim_repository(name, not arguments.public, arguments.overwrite)

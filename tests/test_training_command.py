@@ -1,0 +1,169 @@
+import json
+from pathlib import Path
+
+import lessons
+import pytest
+import tiny
+from torch.testing import assert_close
+
+import openjev
+from openjev.cli import main
+from openjev.training import Reinforce, run
+from openjev.training.recipe import Recipe, parse_yaml
+
+RECIPE = Path(__file__).parents[1] / "recipes" / "openjev-4b.yaml"
+TEAMS = {"card": "billing", "order": "shipping", "mail": "support"}
+
+
+def write_tickets(folder):
+    lines = [f"{word} {number},{team},{number % 5}" for number in range(20) for word, team in TEAMS.items()]
+    (folder / "tickets.csv").write_text("\n".join(["text,label,region", *lines]))
+    return folder / "tickets.csv"
+
+
+@pytest.fixture
+def train(tmp_path):
+    tiny.model(calibration={"temperatures": {"noul": 9.0}}).save_pretrained(tmp_path / "start")
+
+    def command(*flags, output="model", model="start", data=None):
+        places = ["--model", tmp_path / model, "--output", tmp_path / output]
+        return main(["train", *map(str, [data or write_tickets(tmp_path), *places, "--cpu", *flags])])
+
+    return command
+
+
+def results(folder):
+    return json.loads((folder / "training.json").read_text())
+
+
+def test_a_table_becomes_a_better_calibrated_model_with_a_card(train, tmp_path, capsys, monkeypatch):
+    seen = {}
+
+    def watch(name, position):
+        original = getattr(run, name)
+
+        def watched(*arguments, **keywords):
+            seen[name] = {row.request.state for row in arguments[position]}
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(run, name, watched)
+
+    for name, position in (("DecisionTrainer", 2), ("calibrate", 1), ("evaluate", 1)):
+        watch(name, position)
+    assert train("--epochs", "12", "--set", "training.head_learning_rate=5e-3", "--seed", "7") == 0
+    assert [len(seen[name]) for name in ("DecisionTrainer", "calibrate", "evaluate")] == [48, 6, 6]
+    assert len(set.union(*seen.values())) == 60
+
+    record, printed = results(tmp_path / "model"), capsys.readouterr().out
+    assert record["before"]["accuracy"] < record["after"]["accuracy"] == 1
+    assert f"before training: {record['before']['accuracy']:.3f}" in printed and "after training: 1.000" in printed
+    model = openjev.load(tmp_path / "model")
+    assert openjev.evaluate(model, tmp_path / "tickets.csv")["accuracy"] > 0.9
+    assert model.config.calibration["temperatures"].get("noul") != 9.0
+    card = (tmp_path / "model" / "README.md").read_text()
+    for fact in ("`start`", "rank-16 LoRA", "LogLoss()", "`tickets.csv`", "One label for each", "**Seed:** 7", "1.000"):
+        assert fact in card
+    assert str(tmp_path) not in card
+    assert not (tmp_path / "model" / run.WORK_FOLDER).exists()
+
+
+def test_nothing_is_overwritten_unasked(train, tmp_path, capsys):
+    before = (tmp_path / "start" / "model.safetensors").read_bytes()
+    assert train("--steps", "1", output="start") == 1
+    assert "--overwrite" in capsys.readouterr().err
+    assert (tmp_path / "start" / "model.safetensors").read_bytes() == before
+    assert train("--steps", "1", "--overwrite", output="start") == 0
+    assert (tmp_path / "start" / "model.safetensors").read_bytes() != before
+
+
+def test_a_stopped_run_resumes_to_the_same_model(train, tmp_path, monkeypatch, capsys):
+    flags = ["--steps", "3", "--rl", "--set", "training.save_steps=1"]
+    assert train(*flags, output="whole") == 0
+    observe, calls = Reinforce.observe, []
+
+    def interrupted(self, decisions, actions):
+        if decisions.progress > 0.5:
+            raise KeyboardInterrupt
+        return observe(self, decisions, actions)
+
+    monkeypatch.setattr(Reinforce, "observe", interrupted)
+    assert train(*flags) == 130
+    assert train(*flags, "--seed", "1") == 1
+    assert "unfinished run with other data or settings" in capsys.readouterr().err
+    monkeypatch.setattr(Reinforce, "observe", lambda *given: calls.append(given[1].progress) or observe(*given))
+    assert train(*flags) == 0
+    assert set(calls) == {2 / 3}
+    assert_close(*(lessons.weights(openjev.load(tmp_path / name)) for name in ("model", "whole")), atol=0, rtol=0)
+    assert [stage["rows"] for stage in results(tmp_path / "model")["stages"]] == [33, 15 + 33 // 4]
+
+
+@pytest.mark.parametrize("nli", [False, True])
+def test_a_backbone_starts_a_branch_model(train, tmp_path, nli, capsys):
+    tiny.publish(tmp_path / "backbone", nli=nli)
+    flags = ["--split-by", "region", "--teacher", tmp_path / "start", "--set", "selection_share=0.1", "--json"]
+    capsys.readouterr()
+    assert train("--epochs", "2", *flags, model="backbone") == 0
+    record = json.loads(capsys.readouterr().out)
+    assert record["rows"] == {"train": 24, "selection": 12, "calibration": 12, "test": 12}
+    assert "the model `start`" in record["targets"]
+    model = openjev.load(tmp_path / "model")
+    assert model.config.family == "branch" and (model.decision_head.prior is not None) == nli
+
+
+def test_a_teacher_labels_unlabelled_rows(train, tmp_path):
+    (tmp_path / "texts.csv").write_text("\n".join(["text", *lessons.WORDS]))
+    (tmp_path / "questions.json").write_text(json.dumps({"team": tiny.QUESTIONS["team"]}))
+    flags = ["--teacher", tmp_path / "start", "--unlabelled", "--questions", tmp_path / "questions.json"]
+    assert train("--steps", "1", *flags, data=tmp_path / "texts.csv") == 0
+    assert results(tmp_path / "model")["before"]["brier"] == pytest.approx(0, abs=1e-8)  # It is its own teacher.
+
+
+def test_the_published_recipe_runs_both_stages(train, tmp_path):
+    (tmp_path / "data").mkdir()
+    options = [{"id": name, "name": name, "criteria": None} for name in ("a", "b")]
+    row = {"question": "Which?", "task": "choice", "category": "c", "options": options, "score_values": None}
+    row["answer"] = {"kind": "soft", "probabilities": [0.3, 0.7]}
+    for split, count in (("SFT", 16), ("RL", 8)):
+        lines = [json.dumps(row | {"state": f"{split} {number}"}) for number in range(count)]
+        (tmp_path / "data" / f"{split}.jsonl").write_text("\n".join(lines))
+    tiny.publish(tmp_path / "qwen", "qwen3_5_text")
+    flags = ["--config", RECIPE, "--set", "head.ffn_dim=8", "--set", "head.set_dim=8"]
+    assert train(*flags, model="qwen", data=tmp_path / "data") == 0
+    record = results(tmp_path / "model")
+    first, second = record["stages"]
+    assert (first["learning_rate"], second["learning_rate"]) == (4e-6, 7.5e-7)
+    assert second["loss"].startswith("Reinforce(") and "whole backbone" in record["updated"]
+    assert second["rows"] == record["rows"]["train"] - first["rows"] + first["rows"] // 4
+    assert 6 <= record["rows"]["train"] - first["rows"] <= 8
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--set", "training.lora_rnk=4"], "did you mean training.lora_rank?"),
+        (["--set", "training.learning_rate=fast"], "training.learning_rate must be"),
+        (["--set", "test_share=lots"], "test_share must be"),
+        (["--set", "training=3", "--seed", "1"], "training must be"),
+        (["--set", "test_share"], "KEY=VALUE"),
+        (["--rl", "ppo"], "cannot read the loss"),
+        (["--split-by", "city"], "no column 'city'"),
+        (["--epochs", "0"], "num_train_epochs"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(train, tmp_path, capsys, flags, message):
+    assert train(*flags) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "model").exists()
+
+
+def test_too_long_a_row_is_refused_at_the_start(train, tmp_path, capsys):
+    data = tmp_path / "long.csv"
+    data.write_text(write_tickets(tmp_path).read_text() + "\n" + "word " * 2000 + ",billing,1")
+    assert train("--steps", "1", data=data) == 1
+    assert "line 62" in capsys.readouterr().err
+    assert train("--steps", "1", "--truncate", data=data) == 0
+
+
+def test_small_tables_get_more_epochs(tmp_path):
+    recipe = Recipe.of(parse_yaml("training: {use_cpu: true}", "the test"))
+    assert [recipe.arguments(tmp_path, rows, "float16").num_train_epochs for rows in (50, 400, 9000)] == [8, 4, 2]
