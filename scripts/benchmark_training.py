@@ -4,13 +4,14 @@ import argparse
 import gzip
 import itertools
 import json
-import multiprocessing
 import random
 import resource
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,13 @@ from openjev.questions_openjev import Request
 from openjev.training import DecisionTrainer, DecisionTrainingArguments
 from openjev.training.recipe import Recipe
 
-SETTINGS = {"lora_rank": 16, "disable_dropout": True, "truncate": True, "per_device_train_batch_size": 8}
-QUIET = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+SETTINGS: dict[str, Any] = {
+    "lora_rank": 16,
+    "disable_dropout": True,
+    "truncate": True,
+    "per_device_train_batch_size": 8,
+}
+QUIET: dict[str, Any] = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
 
 
 class RowPerBranch:
@@ -107,10 +113,10 @@ def main() -> None:
     memory = {}
     # A child's peak starts at its parent's, so each is forked from a server that holds neither rows nor a model.
     for count in filter(None, (arguments.memory_rows, 10 * arguments.memory_rows)):
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("forkserver").Pool(1) as pool:
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("forkserver")) as pool:
             path = Path(folder, "rows.jsonl")
             path.write_text("".join(itertools.islice(itertools.cycle(lines), count)), encoding="utf-8")
-            memory[count] = pool.apply(peak_memory, (arguments.model, path, arguments.memory_steps))
+            memory[count] = pool.submit(peak_memory, arguments.model, path, arguments.memory_steps).result()
 
     examples = read_examples([json.loads(line) for line in lines[: arguments.rows]])
     results = time_training(Recipe(arguments.model).starting_model(), examples)

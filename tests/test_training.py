@@ -155,14 +155,13 @@ def test_evaluation_scores_every_question_on_all_its_options(tmp_path):
 
 @pytest.mark.parametrize("attached", [False, True])
 def test_a_users_own_adapter_trains_and_saves_the_head(tmp_path, attached):
-    tiny.model(calibration={"temperatures": {"default": 1.0}}).save_pretrained(tmp_path / "base")
+    tiny.model(calibration={"temperatures": {"default": 2.0}}).save_pretrained(tmp_path / "base")
     model = OpenJevModel.from_pretrained(tmp_path / "base")
     config = LoraConfig(r=2, target_modules=["q_proj"] if attached else "all-linear")
     model, extra = (get_peft_model(model, config), {}) if attached else (model, {"peft_config": config})
     run = trainer(tmp_path / "run", model, mixed(), max_steps=2, learning_rate=0.01, extra=extra)
     run.train()
     run.save_model(tmp_path / "adapter")
-    assert run.model.config.calibration == {}
     base = OpenJevModel.from_pretrained(tmp_path / "base")
     head = copy.deepcopy(base.decision_head.option_projection.weight)
     base.load_adapter(str(tmp_path / "adapter"))
@@ -175,6 +174,11 @@ def test_an_adapter_over_an_unsaved_model_is_saved_with_it(tmp_path):
     run.train()
     run.save_model(tmp_path / "model")
     assert answers(OpenJevModel.from_pretrained(tmp_path / "model")) == pytest.approx(answers(run.model), abs=1e-5)
+
+
+def test_training_the_weights_drops_their_calibration(tmp_path):
+    trained(tmp_path, model := tiny.model(calibration={"temperatures": {"default": 2.0}}), mixed(1), max_steps=1)
+    assert model.config.calibration == {}
 
 
 def test_too_long_a_row_is_named(tmp_path):

@@ -5,6 +5,7 @@ import lessons
 import pytest
 import tiny
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 import openjev
 from openjev.cli import main
@@ -108,6 +109,19 @@ def test_a_backbone_starts_a_branch_model(train, tmp_path, nli, capsys):
     assert "the model `start`" in record["targets"]
     model = openjev.load(tmp_path / "model")
     assert model.config.family == "branch" and (model.decision_head.prior is not None) == nli
+
+
+def test_a_chat_model_starts_a_readout_model(train, tmp_path):
+    AutoModelForCausalLM.from_config(tiny.backbone_config("llama")).save_pretrained(tmp_path / "chat")
+    tiny.tokenizer().save_pretrained(tmp_path / "chat")
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}<|im_start|>"
+    (tmp_path / "chat" / "chat_template.jinja").write_text(template)
+    assert train("--steps", "1", model="chat") == 0
+    start, model = openjev.load(tmp_path / "chat"), openjev.load(tmp_path / "model")
+    assert model.config.family == "readout"
+    assert not model.backbone.model.layers[1].mlp.up_proj.weight.equal(
+        start.backbone.model.layers[1].mlp.up_proj.weight
+    )
 
 
 def test_a_teacher_labels_unlabelled_rows(train, tmp_path):

@@ -52,8 +52,6 @@ if __name__ == "__main__":
     results["resumed"] = resumed(folder / "resumed", **shared)
     mesh, own = init_device_mesh("cpu", (2,)), lessons.mixed(6)[3 * distributed.get_rank() :][:3]
     results["fsdp"] = {backbone: gradients(backbone, own, mesh) for backbone in ("llama", "qwen3_5_text")}
-    assert main(sys.argv[2:]) == 0
     if distributed.get_rank() == 0:
         torch.save(results, folder / "results.pt")
-    distributed.barrier()
-    distributed.destroy_process_group()
+    sys.exit(main(sys.argv[2:]))

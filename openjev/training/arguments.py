@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 
 from .objectives import parse_loss
@@ -32,6 +33,7 @@ class DecisionTrainingArguments(TrainingArguments):
 
     token_budget: int | None = setting(None, "About how many tokens a pass may hold. Gradients do not depend on it.")
     max_minutes: float | None = setting(None, "Hurry the learning-rate schedule so that training ends in this time.")
+    ddp_find_unused_parameters: bool = setting(True, "On by default, since a backbone's pooler may take no part.")
 
     def __post_init__(self) -> None:
         parse_loss(self.loss)
@@ -50,8 +52,12 @@ class DecisionTrainingArguments(TrainingArguments):
         self.remove_unused_columns = False
         self.label_names = ["labels"]
         self.dataloader_pin_memory = False  # Rows hold no tensors.
-        if self.ddp_find_unused_parameters is None:  # A backbone's pooler, for one, takes no part.
-            self.ddp_find_unused_parameters = True
         super().__post_init__()
         if self.n_gpu > 1:  # DataParallel cannot divide a packed batch. Several GPUs need a process each.
             self._n_gpu = 1
+
+    @property
+    def device(self) -> torch.device:
+        """Under DDP a CPU is called "cpu:0", to which Transformers 5.17 cannot restore a checkpoint."""
+        device = super().device
+        return torch.device("cpu") if device.type == "cpu" else device

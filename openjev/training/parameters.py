@@ -79,6 +79,17 @@ def include_head(model: PeftModel) -> None:
     config.modules_to_save = [*(config.modules_to_save or ()), HEAD]
 
 
+def configure_sharding(model: Any, plugin: Any) -> None:
+    """Fit Accelerate's FSDP settings to a decision model."""
+    if plugin.fsdp_version != 2:
+        raise ValueError("only FSDP2 is supported; set fsdp_version to 2")
+    # Autocast runs the backbone in half precision. FSDP's own cast would take the head too.
+    plugin.mixed_precision_policy = torch.distributed.fsdp.MixedPrecisionPolicy()
+    if not plugin.transformer_cls_names_to_wrap:  # A backbone's own list may be empty, as DeBERTa's is.
+        layers = upper_layers(model, 0).values()
+        plugin.transformer_cls_names_to_wrap = sorted({type(layer).__name__ for layer in layers})
+
+
 def save_standalone(model: Any, folder: str | os.PathLike[str], dtype: str | None = None) -> None:
     """Save a folder that `AutoModel` loads by itself: thin if it can be, and otherwise whole, with adapters merged."""
     adapted = isinstance(model, PeftModel)

@@ -27,7 +27,7 @@ from .callback import REPLAY_SHARE
 from .objectives import parse_loss
 
 SMALL_HEAD = {"set_dim": 128, "set_layers": 2, "set_heads": 4, "ffn_dim": 512}
-TRAINING = {
+TRAINING: dict[str, Any] = {
     "per_device_train_batch_size": 16,
     "learning_rate": 7e-4,
     "head_learning_rate": 3e-4,
@@ -97,7 +97,8 @@ class Recipe:
 
     def arguments(self, output_dir: str, rows: int, gpu_dtype: str, rl: bool = False) -> DecisionTrainingArguments:
         """One stage's arguments. The second stage inherits the first's, at lower rates and for one epoch."""
-        settings = TRAINING | {"num_train_epochs": min(max(math.ceil(ENOUGH_ROWS / rows), FEWEST_EPOCHS), MOST_EPOCHS)}
+        epochs = min(max(math.ceil(ENOUGH_ROWS / rows), FEWEST_EPOCHS), MOST_EPOCHS)
+        settings: dict[str, Any] = {**TRAINING, "num_train_epochs": epochs}
         if self.training.get("head_only") or self.training.get("lora_rank") == 0:
             settings |= {"lora_rank": 0, "learning_rate": FULL_RATE}
         if torch.cuda.is_available() and not (self.training.get("use_cpu") or {"fp16", "bf16"} & set(self.training)):

@@ -102,6 +102,7 @@ def train(
         if not Path(stage.args.output_dir, STAGE_NAME).exists():
             report(f"{stage.name} stage: {len(stage.rows):,} rows")
             _run_stage(model_after(stages[:index]), stage, splits.selection)
+    processes.destroy_process_group()
     if not processes.is_main_process:
         return None
 

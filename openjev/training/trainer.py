@@ -15,21 +15,24 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import EvalPrediction, Trainer, set_seed
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
+from transformers.utils import logging
 
 from ..data import Example, read_examples
 from ..deciding_openjev import Logits
-from ..packing_openjev import Batch, pack
+from ..packing_openjev import Batch, Reading, pack
 from ..questions_openjev import QUESTION_TYPES
 from .arguments import DecisionTrainingArguments
 from .augmentation import Asked, Augmentation, confusions_in
 from .collator import DecisionCollator, padded
 from .losses import Decisions, LogLoss, Loss
 from .objectives import parse_loss
-from .parameters import HEAD, make_trainable, save_standalone
+from .parameters import HEAD, configure_sharding, make_trainable, save_standalone
 from .progress import Progress, last_checkpoint
 from .rows import OptionValues, View
 
 CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET = 1536, 16384
+
+logger = logging.get_logger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +68,8 @@ class DecisionTrainer(Trainer):
             `on_setup(trainer)` is handed the trainer as `train` starts.
     """
 
+    lr_scheduler: Any
+
     def __init__(
         self,
         model: Any,
@@ -92,10 +97,7 @@ class DecisionTrainer(Trainer):
         self.resumed_from: str | None = None
         self.progress = Progress()
         if self.is_fsdp_enabled:
-            if (plugin := self.accelerator.state.fsdp_plugin).fsdp_version != 2:
-                raise ValueError("only FSDP2 is supported; set fsdp_version to 2")
-            # Autocast runs the backbone in half precision. FSDP's own cast would take the head too.
-            plugin.mixed_precision_policy = torch.distributed.fsdp.MixedPrecisionPolicy()
+            configure_sharding(model, self.accelerator.state.fsdp_plugin)
 
     def train(self, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:
         if self.examples is None:
@@ -114,7 +116,10 @@ class DecisionTrainer(Trainer):
         for callback in self.callback_handler.callbacks:
             if hasattr(callback, "on_setup"):
                 callback.on_setup(self)
-        self.model.config.calibration = {}  # It was fitted to the weights that are about to change.
+        if not isinstance(self.model, PeftModel):
+            self.model.config.calibration = {}  # It was fitted to the weights that are about to change.
+        elif self.model.config.calibration:  # It stays, as it will be there whenever the adapter is loaded.
+            logger.warning("an adapter answers with its base model's calibration; calibrate again after training")
         return super().train(self.resumed_from, **kwargs)
 
     @property
@@ -136,7 +141,8 @@ class DecisionTrainer(Trainer):
         return [{"passes": list(self.passes(rows, self.augmentation))} for rows in batches], total.clamp(min=1e-30)
 
     def passes(self, rows: Iterable[Row], augmentation: Augmentation) -> Iterator[Pass]:
-        asked, readings = [], []
+        asked: list[Asked] = []
+        readings: list[Reading] = []
         for row in rows:
             rng = random.Random(f"{self.args.seed} {self.state.global_step} {row.index}")
             questions, places = self.collator.visit(row.example, row.index, augmentation, rng)
@@ -200,7 +206,7 @@ class DecisionTrainer(Trainer):
         fresh = self.lr_scheduler is None
         stock = super().create_scheduler(num_training_steps, optimizer)
         if fresh and isinstance(stock, torch.optim.lr_scheduler.LambdaLR):
-            schedule: Callable[[float], float] = stock.lr_lambdas[0]
+            schedule: Callable[..., float] = stock.lr_lambdas[0]
             warmup = self.args.get_warmup_steps(num_training_steps)
 
             def factor(step: float) -> float:
@@ -221,7 +227,7 @@ class DecisionTrainer(Trainer):
             gathered = gather_object([[next(flat)[: len(target)] for target in row.example.targets] for row in rows])
             yield from gathered[: size - done]  # The last batch is filled up with repeats.
             done += len(gathered)
-            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
 
     def evaluation_loop(
         self, dataloader: DataLoader, description: str, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
