@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import takewhile
 from string import ascii_uppercase
 from typing import NamedTuple
 
@@ -28,6 +29,11 @@ class Prompt(NamedTuple):
     order: list[int]
     kept: int
     rest: list[int]
+
+
+def common_length(rows: list[list[int]]) -> int:
+    """How many ids all the rows start with."""
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
 
 
 class ReadoutLayout(Layout):
@@ -80,7 +86,7 @@ class ReadoutLayout(Layout):
         def ask(question: Question, order: list[int]) -> Prompt:
             wording = gap + self.wording(question, order) + self.tail
             alone, together = self.tokenize(seam), read(seam + wording, question)
-            same = next((n for n, (a, b) in enumerate(zip(alone, together, strict=False)) if a != b), len(alone))
+            same = common_length([alone, together])
             kept = len(state) - (len(alone) - same)
             if state[kept:] != alone[same:]:  # The state ends in one word that is longer than the seam.
                 return Prompt(order, len(state), self.tokenize(wording) + self.closing)
@@ -96,13 +102,17 @@ class ReadoutLayout(Layout):
         needs = [(frame + p.kept - shared + len(p.rest), question) for question, prompts in asked for p in prompts]
         body, dropped = read.fit(state[len(lead) : shared], needs)
 
-        root = Segment(lead + body, self.opening) if lead + body else self.opening
+        # What all prompts start with, if only a blank line, joins the root too. Each keeps its last token, to be read.
+        stems = [state[shared:kept] + rest for _, prompts in asked for _, kept, rest in prompts]
+        common = common_length([stem[:-1] for stem in stems])
+        root = Segment(ids, self.opening) if (ids := lead + body + stems[0][:common]) else self.opening
+        ends = (Segment(stem[common:], root).span(-1) for stem in stems)
         readings = []
         for question, prompts in asked:
             tokens, labels = self.label_ids(question), []
-            for order, kept, rest in prompts:
-                end = Segment(state[shared:kept] + rest, root).span(-1)
-                labels += [Label(end, option, token) for option, token in zip(order, tokens, strict=True)]
+            for prompt in prompts:
+                end = next(ends)
+                labels += [Label(end, option, token) for option, token in zip(prompt.order, tokens, strict=True)]
             readings.append(Reading(question.type, None, [None] * len(tokens), labels))
         return Encoding(readings, [dropped] * len(readings))
 

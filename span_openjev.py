@@ -41,10 +41,12 @@ class SpanLayout(Layout):
     ) -> None:
         super().__init__(config, tokenizer)
         self.cls, self.sep, mask = tokenizer.delimiters()
-        ids = [tokenizer.backend_tokenizer.token_to_id(marker) for marker in markers or ()]
+        ids: list[int] = [self.sep, self.sep, mask]
+        if markers:
+            ids = [tokenizer.backend_tokenizer.token_to_id(marker) for marker in markers]
         if None in ids:
             raise ValueError(f"the tokenizer lacks one of the markers {markers}; use the checkpoint's own tokenizer")
-        self.state_marker, self.question_marker, self.option_marker = ids or (self.sep, self.sep, mask)
+        self.state_marker, self.question_marker, self.option_marker = ids
         self.descriptions = descriptions
         self.max_state_tokens = max_state_tokens
         self.read_markers = read_markers

@@ -9,6 +9,8 @@ from typing import Any
 from .packing_openjev import Encoding
 from .questions_openjev import Question, Request
 
+OPTIONS_PER_REQUEST = 256  # so that a very wide choice does not run into the limit on a request's tokens
+
 
 def groups_of(question: Question, size: int) -> list[Question]:
     """The fewest groups of at most `size` neighbouring options, as even as can be."""
@@ -26,7 +28,8 @@ def narrow(
     while question.type == "choice" and len(question.options) > size:
         groups = groups_of(question, size)
         # Groups share the state's tokens, unless they would then share a row.
-        heats = [(group,) for group in groups] if model.layout.questions_meet else [tuple(groups)]
+        step = 1 if model.layout.questions_meet else max(1, OPTIONS_PER_REQUEST // size)
+        heats = [tuple(groups[start : start + step]) for start in range(0, len(groups), step)]
         encodings = [model.encode(replace(request, questions=heat), truncate) for heat in heats]
         results = [
             (Encoding([reading], [dropped]), [logits])
