@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+
+from .kernels_openjev import QUERY_BLOCK, attend, can_fuse
 
 # An int64 NumPy array while a pass is planned, and a tensor once it has moved to the model's device.
 Array: TypeAlias = Any
@@ -18,6 +23,20 @@ MIN_TILE = 64  # Smaller tiles cost more in calls than they save in masked work.
 MAX_TILE = 512  # Bounds the memory of a tile's scores.
 MAX_GROUP_PAIRS = 2**23
 GPU_DENSE_TOKENS = 1024  # Up to here a GPU is bound by kernel launches, and one dense tile has the fewest.
+# cuDNN's attention is left out: it plans for every new shape, and nearly every tile has one.
+GPU_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Tiling(Enum):
+    EXACT = auto()  # one call for each block, with no padding: best on a CPU
+    STACKED = auto()  # few calls on padded stacks of blocks: for training on a GPU
+    FUSED = auto()  # no tiles, but one kernel that walks the trees itself
+
+    @classmethod
+    def best(cls, device: torch.device, training: bool) -> Tiling:
+        if device.type == "cpu":
+            return cls.EXACT
+        return cls.FUSED if can_fuse(device) and not training else cls.STACKED
 
 
 class Tile(NamedTuple):
@@ -36,13 +55,17 @@ class Tree(NamedTuple):
     last: Array  # [tokens]
     positions: Array  # [tokens]
     tiles: list[Tile]
-    keys: Array | None  # the keys of all tiles, end to end; None if that is every token in order
-    queries: Array | None  # the same for queries
-    rows: Array | None  # [tokens] where each token stands in `queries`
+    reach: int  # no token sees a position that is further away
+    keys: Array | None = None  # the keys of all tiles, end to end; None if that is every token in order
+    queries: Array | None = None  # the same for queries
+    rows: Array | None = None  # [tokens] where each token stands in `queries`
+    key_ranges: Array | None = None  # [blocks, 2] in place of tiles: the keys that each block of queries may see
     lanes: Array | None = None  # [tokens] two different lanes are hidden from each other, unless one is 0
 
 
-def plan_tree(lengths: Sequence[int], parents: Sequence[int | None], positions: Array, causal: bool, gpu: bool) -> Tree:
+def plan_tree(
+    lengths: Sequence[int], parents: Sequence[int | None], positions: Array, causal: bool, tiling: Tiling
+) -> Tree:
     """Plan attention over segments of `lengths` tokens in depth-first order, given the index of each one's parent."""
     stops = np.cumsum(lengths)
     subtree_stops = stops.tolist()
@@ -53,35 +76,48 @@ def plan_tree(lengths: Sequence[int], parents: Sequence[int | None], positions: 
     first = tokens if causal else np.repeat(stops - lengths, lengths)
     last = np.repeat(subtree_stops, lengths)
 
-    if len(tokens) <= (GPU_DENSE_TOKENS if gpu else MIN_TILE):
+    if tiling is Tiling.FUSED:
+        starts = tokens[::QUERY_BLOCK]
+        ends = np.minimum(starts + QUERY_BLOCK, len(tokens))
+        # `last` peaks at each root, so the first token whose running peak passes a query is that query's root.
+        roots = np.searchsorted(np.maximum.accumulate(last), starts, side="right")
+        key_ranges = np.stack([roots, ends if causal else stops[np.searchsorted(stops, ends)]], axis=1)
+        reach = 2 ** int(positions.max() | 15).bit_length() - 1  # Rounded up, so that similar passes share a graph.
+        return Tree(first, last, positions, [], reach, key_ranges=key_ranges)
+
+    if len(tokens) <= (MIN_TILE if tiling is Tiling.EXACT else GPU_DENSE_TOKENS):
         reach = max(len(tokens) - 1, int(positions.max()))
         whole = Tile(tokens[None], tokens[None], np.array([len(tokens)]), reach)
-        return Tree(first, last, positions, [whole], None, None, None)
+        return Tree(first, last, positions, [whole], reach)
 
     blocks = []
     for start, stop, root in _query_ranges(lengths, parents):
         end = stops[np.searchsorted(stops, stop)]
         blocks.append((tokens[start:stop], root + np.flatnonzero((first[root:end] < stop) & (last[root:end] > start))))
-    tree = _tile(blocks, first, last, positions, gpu)
-    if gpu:
+    tree = _tile(blocks, first, last, positions, tiling)
+    if tiling is Tiling.STACKED:
         return tree
     in_order = sum(len(keys) for _, keys in blocks) == len(tokens)
     return tree._replace(keys=None if in_order else tree.keys, queries=None, rows=None)
 
 
-def plan_groups(groups: list[tuple[Array, Array]], gpu: bool) -> Tree:
+def plan_groups(groups: list[tuple[Array, Array]], tiling: Tiling) -> Tree:
     """Plan attention from one tensor to another. Each query is in one (queries, keys) group, and sees all its keys."""
     zeros = np.zeros(max(keys.max() for _, keys in groups) + 1, dtype=np.int64)
-    return _tile(groups, zeros, zeros + sum(len(queries) for queries, _ in groups), zeros, gpu)
+    return _tile(groups, zeros, zeros + sum(len(queries) for queries, _ in groups), zeros, tiling)
 
 
-def _tile(blocks: list[tuple[Array, Array]], first: Array, last: Array, positions: Array, gpu: bool) -> Tree:
-    tiles = _stack_by_shape(blocks, positions) if gpu else [_stack([block], positions) for block in blocks]
+def _tile(blocks: list[tuple[Array, Array]], first: Array, last: Array, positions: Array, tiling: Tiling) -> Tree:
+    tiles = (
+        [_stack([block], positions) for block in blocks]
+        if tiling is Tiling.EXACT
+        else _stack_by_shape(blocks, positions)
+    )
     keys = np.concatenate([tile.keys.ravel() for tile in tiles])
     queries = np.concatenate([tile.queries.ravel() for tile in tiles])
     rows = np.empty(queries.max() + 1, dtype=np.int64)
     rows[queries] = np.arange(len(queries))
-    return Tree(first, last, positions, tiles, keys, queries, rows)
+    return Tree(first, last, positions, tiles, max(tile.reach for tile in tiles), keys, queries, rows)
 
 
 def _query_ranges(lengths: Sequence[int], parents: Sequence[int | None]) -> list[tuple[int, int, int]]:
@@ -146,10 +182,12 @@ class TreeAttention:
     ) -> Tensor:
         """Takes and returns [tokens, heads, width]; keys and values may have fewer heads.
 
-        With a `window`, a token sees only positions nearer than that. `bias(tile index, queries, keys)` gives a new
-        tensor to add to that tile's scores, [blocks, heads, rows, columns].
+        With a `window`, a token sees only positions nearer than that. `bias(tile index, queries, keys)` gives what
+        to add to that tile's scores before they are scaled, [blocks, heads, rows, columns].
         """
-        tree = self.tree
+        tree, scale = self.tree, scale or query.shape[2] ** -0.5
+        if tree.key_ranges is not None:
+            return attend(query, key, value, tree, scale, window, None)
         queries = _deal(query, tree.queries, [tile.queries for tile in tree.tiles])
         keys, values = (_deal(x, tree.keys, [tile.keys for tile in tree.tiles]) for x in (key, value))
         outputs = []
@@ -157,8 +195,9 @@ class TreeAttention:
             if (repeats := q.shape[1] // k.shape[1]) > 1:  # The fused kernels that take a mask do not share heads.
                 k, v = (x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
             mask = self.mask(index, window, q.dtype).to(q.device)
-            mask = bias(index, q, k).add_(mask) if bias else mask
-            output = scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+            mask = mask.add(bias(index, q, k), alpha=scale) if bias else mask
+            with sdpa_kernel(GPU_BACKENDS) if q.is_cuda else nullcontext():
+                output = scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return _select(torch.cat(outputs) if len(outputs) > 1 else outputs[0], tree.rows)
 

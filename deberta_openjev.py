@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from transformers.models.deberta_v2.modeling_deberta_v2 import (
 from .attention_openjev import TreeAttention
 from .backbones_openjev import Adapter
 from .inputs_openjev import Pack
+from .kernels_openjev import RelativeScores, attend
 
 
 class Deberta(Adapter):
@@ -44,32 +45,40 @@ class Deberta(Adapter):
 
 
 class RelativeAttention(TreeAttention):
-    """Tree attention, with the rows of the relative embedding table that each tile uses."""
+    """Tree attention with scores for relative positions, from the rows of their table that the pass can reach."""
 
     def __init__(self, pack: Pack, encoder: DebertaV2Encoder) -> None:
         super().__init__(pack.tree)
         self.keep = pack.keep
         self.table = encoder.get_rel_embedding()
-        size, reach = len(self.table), max(tile.reach for tile in pack.tree.tiles)
+        self.used = self._rows_within(pack.tree.reach)
         limit = encoder.max_relative_positions
-        rows = _rows_by_distance(encoder.position_buckets, limit, pack.ids.device)
+        self.rows = _rows_by_distance(encoder.position_buckets, limit, pack.ids.device) - self.used.start
+        self.indices = [self.rows[self.distances(tile).clamp_(-limit, limit).add_(limit)] for tile in pack.tree.tiles]
+        self.slices = []
+        for tile, index in zip(pack.tree.tiles, self.indices, strict=True):
+            own = self._rows_within(tile.reach)
+            self.slices.append(slice(own.start - self.used.start, own.stop - self.used.start))
+            index -= own.start - self.used.start
 
-        def rows_within(distance: int) -> slice:  # No bucket lies further from the middle than its distance.
-            return slice(max(size // 2 - distance, 0), min(size // 2 + distance + 1, size))
+    def _rows_within(self, distance: int) -> slice:
+        """No distance has its row further from the middle of the table than the distance itself."""
+        middle = len(self.table) // 2
+        return slice(max(middle - distance - 1, 0), min(middle + distance + 1, len(self.table)))
 
-        self.used = rows_within(reach)
-        self.slices = [rows_within(tile.reach) for tile in pack.tree.tiles]
-        self.indices = [
-            (rows - used.start)[self.distances(tile).clamp_(-limit, limit).add_(limit)]
-            for tile, used in zip(pack.tree.tiles, self.slices, strict=True)
-        ]
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, table: tuple[Tensor, Tensor], dropout: float) -> Tensor:
+        """`table` holds the `used` rows as queries and as keys, [heads, rows, width]."""
+        as_queries, as_keys = table
+        scale = (3 * query.shape[2]) ** -0.5
+        if self.tree.key_ranges is not None:
+            scores = RelativeScores(query.transpose(0, 1) @ as_keys.mT, key.transpose(0, 1) @ as_queries.mT, self.rows)
+            return attend(query, key, value, self.tree, scale, None, scores)
 
-    def bias(self, table: tuple[Tensor, Tensor], tile: int, query: Tensor, key: Tensor) -> Tensor:
-        """Content-to-position plus position-to-content scores, given the `used` rows as (queries, keys)."""
-        rows = slice(self.slices[tile].start - self.used.start, self.slices[tile].stop - self.used.start)
-        index = self.indices[tile].to(query.device).expand(-1, query.shape[1], -1, -1)
-        to_position = (query @ table[1][:, rows].mT).gather(3, index)
-        return to_position.add_((table[0][:, rows] @ key.mT).gather(2, index))
+        def bias(tile: int, query: Tensor, key: Tensor) -> Tensor:
+            rows, index = self.slices[tile], self.indices[tile].to(query.device).expand(-1, query.shape[1], -1, -1)
+            return (query @ as_keys[:, rows].mT).gather(3, index).add_((as_queries[:, rows] @ key.mT).gather(2, index))
+
+        return self(query, key, value, scale, dropout, bias=bias)
 
 
 @cache
@@ -95,15 +104,10 @@ class PackedSelfAttention(DisentangledSelfAttention):
             for projection in (self.query_proj, self.key_proj, self.value_proj)
         )
         table = self._table(attention.table.to(query.device), attention.used)
-        dropout = self.dropout.p if self.training else 0.0
-        output = attention(query, key, value, self._scale, dropout, bias=partial(attention.bias, table))
+        output = attention.mix(query, key, value, table, self.dropout.p if self.training else 0.0)
         if kwargs.get("query_states") is not None:
             output = output[attention.keep.to(output.device)]
         return output.flatten(1)[None], None
-
-    @property
-    def _scale(self) -> float:
-        return (3 * self.attention_head_size) ** -0.5
 
     @property
     def _table_projections(self) -> tuple[nn.Linear, nn.Linear]:
@@ -112,13 +116,13 @@ class PackedSelfAttention(DisentangledSelfAttention):
     def _project(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.pos_dropout(rows)
         queries, keys = (
-            (projection(rows) * self._scale).unflatten(1, (self.num_attention_heads, -1)).transpose(0, 1)
+            projection(rows).unflatten(1, (self.num_attention_heads, -1)).transpose(0, 1)
             for projection in self._table_projections
         )
         return queries, keys
 
     def _table(self, table: Tensor, used: slice) -> tuple[Tensor, Tensor]:
-        """The `used` rows as scaled queries and keys, [heads, rows, width]. A CPU projects once per set of weights."""
+        """The `used` rows as queries and keys, [heads, rows, width]. A CPU projects once per set of weights."""
         plain = all(type(module) is nn.Linear and module.weight.is_cpu for module in self._table_projections)
         if self.training or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not plain:
             return self._project(table[used])

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -15,15 +16,15 @@ from .answers_openjev import JEV_FIELDS, Answer, confidence_named
 from .calibration_openjev import Calibration
 from .configuration_openjev import OpenJevConfig
 from .layouts_openjev import Layout
-from .packing_openjev import Encoding, pack
+from .packing_openjev import Batch, Encoding, pack
 from .questions_openjev import Content, Request, naming, parse_request
 from .tournament_openjev import narrow
 
 Answers: TypeAlias = dict[str, Answer] | list[Answer]
 Logits: TypeAlias = list[list[float]]  # one request's, by question and option
 
-# Tokens in a pass. A CPU gains nothing from more, as the activations then leave its caches.
-CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET = 1024, 32768
+# Tokens in a pass. A CPU gains nothing from more, so it goes up to the second figure only to keep a request whole.
+CPU_TOKEN_BUDGET, CPU_WHOLE_REQUEST_TOKENS, GPU_TOKEN_BUDGET = 1024, 8192, 32768
 PROGRESS_DELAY = 2.0  # seconds
 
 logger = logging.get_logger(__name__)
@@ -149,18 +150,16 @@ class DecisionMixin:
         """Each request's logits, before calibration."""
         on_cpu = self.device.type == "cpu"
         if token_budget is None:
-            token_budget = CPU_TOKEN_BUDGET if on_cpu else GPU_TOKEN_BUDGET
+            token_budget = _cpu_budget(encodings) if on_cpu else GPU_TOKEN_BUDGET
         if token_budget < 1:
             raise ValueError(f"token_budget must be at least 1, not {token_budget}")
         if on_cpu and self.backbone.dtype == torch.float16:
             logger.warning_once("float16 is very slow on a CPU: move the model to a GPU, or call model.float()")
 
         readings = [reading for encoding in encodings for reading in encoding.readings]
-        outputs: list[torch.Tensor] = []
-        with self._evaluating(), _progress_bar(len(readings), progress) as bar:
-            for batch in pack(readings, token_budget):
-                outputs.append(self(batch).logits)  # Left on the device, which works while the next is planned.
-                bar.update(len(batch.readings))
+        batches = _with_progress(pack(readings, token_budget), len(readings), progress)
+        with self._evaluating():  # Logits stay on the device, which then works while the next batch is planned.
+            outputs = [self(batch).logits for batch in batches]
         rows = (row for output in outputs for row in output.tolist())
         return [[next(rows)[: len(reading.options)] for reading in encoding.readings] for encoding in encodings]
 
@@ -202,6 +201,19 @@ class DecisionMixin:
                 module.training = True
 
 
-def _progress_bar(total: int, show: bool | None) -> Any:
+def _cpu_budget(encodings: Sequence[Encoding]) -> int:
+    alone = encodings[0].token_count if len(encodings) == 1 else 0
+    return min(max(CPU_TOKEN_BUDGET, alone), CPU_WHOLE_REQUEST_TOKENS)
+
+
+def _with_progress(batches: Iterator[Batch], questions: int, show: bool | None) -> Iterator[Batch]:
+    if (first := next(batches, None)) is None:
+        return
+    if len(first.readings) == questions and not show:  # Even a hidden bar is a cost beside one small pass.
+        yield first
+        return
     hidden, delay = (None, PROGRESS_DELAY) if show is None else (not show, 0)
-    return logging.tqdm(total=total, unit="question", disable=hidden, delay=delay, leave=False)
+    with logging.tqdm(total=questions, unit="question", disable=hidden, delay=delay, leave=False) as bar:
+        for batch in chain([first], batches):
+            yield batch
+            bar.update(len(batch.readings))

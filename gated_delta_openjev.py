@@ -10,19 +10,20 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import pad, rms_norm, silu, softplus
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.integrations.accelerate import force_accelerate_hooks
-from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, Qwen3_5RMSNorm, Qwen3_5RMSNormGated
 from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from .attention_openjev import Array, Tile, TreeAttention, pad_rows
 from .backbones_openjev import AttentionStack
+from .graphs_openjev import GRAPH_TOKENS
 from .inputs_openjev import Forest, Pack
+from .kernels_openjev import convolve
 
 CHUNK = 64
-FLA_MIN_TOKENS = 2048  # Smaller passes are bound by kernel launches, and run as CUDA graphs, which fla's cannot.
 
 
 class Wave(NamedTuple):
@@ -43,13 +44,12 @@ class Schedule(NamedTuple):
 
 
 class GatedDeltaStack(AttentionStack):
-    """Projections, norms and MLPs run on the packed tokens as they are; only the mixers are replaced."""
+    """Projections, norms and MLPs run on the packed tokens as they are; only the mixers see the trees."""
 
     def __init__(self, backbone: PreTrainedModel) -> None:
         super().__init__(backbone)
         for module in self.stack.modules():
-            if isinstance(module, Qwen3_5GatedDeltaNet):
-                module.__class__ = PackedGatedDeltaNet
+            module.__class__ = REPLACEMENTS.get(type(module), type(module))
 
     @property
     def stack(self) -> PreTrainedModel:
@@ -65,8 +65,9 @@ class GatedDeltaStack(AttentionStack):
             history.insert(0, previous[history[0]])
 
         half_on_gpu = self.backbone.device.type == "cuda" and self.backbone.dtype != torch.float32
+        # Small passes run as CUDA graphs, which cannot hold fla's kernels.
         # Training keeps to plain torch: fla refuses its backward pass on Hopper GPUs under common Triton releases.
-        suits_fla = half_on_gpu and count >= FLA_MIN_TOKENS and not torch.is_grad_enabled()
+        suits_fla = half_on_gpu and count > GRAPH_TOKENS and not torch.is_grad_enabled()
         fla = suits_fla and is_flash_linear_attention_available()
         runs, waves = _schedule(forest, chunked=not fla)
         padded = None if fla else pad_rows(runs, CHUNK)
@@ -132,9 +133,12 @@ class TreeRecurrence:
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         """A causal depthwise convolution of [tokens, channels] by [channels, width]."""
+        history = self.schedule.history.to(x.device)
+        if self.tree.key_ranges is not None:
+            return convolve(x, weight, history)
         padded, taps = pad(x, (0, 0, 0, 1)), weight.T.contiguous().to(x.dtype)
         output = x * taps[-1]
-        for earlier, tap in zip(self.schedule.history.to(x.device), taps, strict=False):
+        for earlier, tap in zip(history, taps, strict=False):
             output.addcmul_(padded.index_select(0, earlier), tap)
         return output
 
@@ -159,7 +163,11 @@ class TreeRecurrence:
             .to(torch.float32, memory_format=torch.contiguous_format)
             for x in inputs
         )  # [chunks, heads, CHUNK, width]
-        query, key = _unit(query) * query.shape[-1] ** -0.5, _unit(key)
+        width = key.shape[-1]  # Keys get length 1, and queries length 1 / sqrt(width).
+        query, key = (
+            rms_norm(query, [width], eps=1e-6 / width) / width,
+            rms_norm(key, [width], eps=1e-6 / width) / width**0.5,
+        )
         repeats = value.shape[1] // key.shape[1]
         query, key, similarity, scores = (
             x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2)
@@ -208,10 +216,6 @@ class TreeRecurrence:
         return torch.cat(outputs)
 
 
-def _unit(x: Tensor) -> Tensor:
-    return x * (x.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
-
-
 class PackedGatedDeltaNet(Qwen3_5GatedDeltaNet):
     """The stock mixer, which runs packed when given a `TreeRecurrence` and as usual otherwise."""
 
@@ -233,3 +237,24 @@ class PackedGatedDeltaNet(Qwen3_5GatedDeltaNet):
         )
         output = self.norm(output.flatten(0, 1), self.in_proj_z(x).view(-1, self.head_v_dim))
         return self.out_proj(output.view(len(x), -1))
+
+
+class FusedNorm(Qwen3_5RMSNorm):
+    """The stock norms go over their input six times or more, in float32."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = rms_norm(x, self.weight.shape, eps=self.eps).to(x.dtype)
+        return normed.addcmul(normed, self.weight.to(x.dtype))
+
+
+class FusedGatedNorm(Qwen3_5RMSNormGated):
+    def forward(self, hidden_states: Tensor, gate: Tensor) -> Tensor:
+        weight = self.weight.to(hidden_states.dtype)
+        return (rms_norm(hidden_states, weight.shape, weight, self.variance_epsilon) * silu(gate)).to(weight.dtype)
+
+
+REPLACEMENTS = {
+    Qwen3_5GatedDeltaNet: PackedGatedDeltaNet,
+    Qwen3_5RMSNorm: FusedNorm,
+    Qwen3_5RMSNormGated: FusedGatedNorm,
+}

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .attention_openjev import GPU_DENSE_TOKENS
 from .inputs_openjev import Inputs, unflatten
 from .packing_openjev import Batch, Segment
 
+GRAPH_TOKENS = 4096
 SIGHTINGS_BEFORE_CAPTURE = 2  # A capture costs about three plain passes, so a shape first has to show that it recurs.
 MAX_GRAPHS = 256
 MAX_SHAPES_COUNTED = 10_000
@@ -22,11 +22,10 @@ MAX_SHAPES_COUNTED = 10_000
 
 def round_up(batch: Batch) -> Batch | None:
     """The batch with unread filler, so that states of about one length share a graph. None if it is too large."""
-    tokens = sum(len(segment.ids) for segment in batch.passes[0])
-    if len(batch.passes) > 1 or tokens > GPU_DENSE_TOKENS:
+    if len(batch.passes) > 1 or (tokens := batch.numel()) > GRAPH_TOKENS:
         return None
-    filler = -tokens % (32 if tokens <= 256 else 64)
-    return replace(batch, passes=[[*batch.passes[0], Segment([0] * filler)]]) if filler else batch
+    zeros = [0] * (-tokens % max(32, 2 ** tokens.bit_length() // 16))
+    return replace(batch, passes=[[*batch.passes[0], Segment(zeros, positions=zeros)]]) if zeros else batch
 
 
 class Captured(NamedTuple):
@@ -78,18 +77,20 @@ class Graphs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, ()  # A copy of the model starts afresh.
 
-    def run(self, model: nn.Module, compute: Callable[[Inputs], Tensor], flat: Tensor, outline: Any) -> Tensor:
+    def run(
+        self, model: nn.Module, compute: Callable[[Inputs], Tensor], flat: Tensor, outline: Any, device: torch.device
+    ) -> Tensor:
         """`compute` of the inputs that `flat` and `outline` describe."""
-        device = next(model.parameters()).device
         with self._lock, torch.cuda.device(device):
             if not (self._snapshot and self._snapshot.holds()):
                 self._captured.clear()
                 self._snapshot = Snapshot(model)
                 self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-            if outline not in self._captured and self._snapshot.plain and self._recurs(outline):
+            captured = self._captured.get(outline)
+            if not captured and self._snapshot.plain and self._recurs(outline):
                 with torch.inference_mode(False), torch.no_grad():  # Its tensors must outlast any inference mode.
-                    self._capture(compute, flat.to(device), outline)
-            if captured := self._captured.get(outline):
+                    captured = self._capture(compute, flat.to(device), outline)
+            if captured:
                 self._captured.move_to_end(outline)
                 captured.inputs.copy_(flat, non_blocking=True)
                 captured.graph.replay()
@@ -102,7 +103,7 @@ class Graphs:
         self._sightings[outline] += 1
         return self._sightings[outline] > SIGHTINGS_BEFORE_CAPTURE
 
-    def _capture(self, compute: Callable[[Inputs], Tensor], flat: Tensor, outline: Any) -> None:
+    def _capture(self, compute: Callable[[Inputs], Tensor], flat: Tensor, outline: Any) -> Captured:
         graph, inputs = torch.cuda.CUDAGraph(), unflatten(flat, outline)
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -117,3 +118,4 @@ class Graphs:
         del self._sightings[outline]
         if len(self._captured) > MAX_GRAPHS:
             self._captured.popitem(last=False)
+        return self._captured[outline]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from .attention_openjev import Array, Tree, plan_groups, plan_tree
+from .attention_openjev import Array, Tiling, Tree, plan_groups, plan_tree
 from .packing_openjev import Batch, Reading, Segment, Span
 from .questions_openjev import QUESTION_TYPES
 
@@ -103,7 +103,7 @@ class Forest(NamedTuple):
         return cls(list(order), [len(s.ids) for s in order], [order[s.parent] if s.parent else None for s in order])
 
 
-def plan_inputs(batch: Batch, plan_extra: Callable[[Forest], Any], causal: bool, gpu: bool) -> Inputs:
+def plan_inputs(batch: Batch, plan_extra: Callable[[Forest], Any], causal: bool, tiling: Tiling) -> Inputs:
     """Lay a batch out as NumPy arrays."""
     forests = [Forest.of(segments) for segments in batch.passes]
     segments = [segment for forest in forests for segment in forest.segments]
@@ -120,7 +120,7 @@ def plan_inputs(batch: Batch, plan_extra: Callable[[Forest], Any], causal: bool,
     packs, start = [], 0
     for forest in forests:
         stop = start + sum(forest.lengths)
-        packs.append(_plan_pack(forest, np.flatnonzero(kept[start:stop]), plan_extra(forest), causal, gpu))
+        packs.append(_plan_pack(forest, np.flatnonzero(kept[start:stop]), plan_extra(forest), causal, tiling))
         start = stop
 
     counts = [len(reading.options) for reading in batch.readings]
@@ -131,15 +131,15 @@ def plan_inputs(batch: Batch, plan_extra: Callable[[Forest], Any], causal: bool,
         types=_array(QUESTION_TYPES.index(reading.type) for reading in batch.readings),
         owners=np.repeat(np.arange(len(counts)), counts),
         slots=slots,
-        siblings=plan_tree(counts, [None] * len(counts), slots, causal=False, gpu=gpu),
+        siblings=plan_tree(counts, [None] * len(counts), slots, causal=False, tiling=tiling),
         width=max(counts),
     )
     if len(prompts):
         reads = reads._replace(extra=_plan_labels(batch.readings, row_of[prompts]))
     elif batch.readings[0].joint:
-        reads = reads._replace(extra=_plan_joint_rows(batch.readings, reads, starts, packs, gpu))
+        reads = reads._replace(extra=_plan_joint_rows(batch.readings, reads, starts, packs, tiling))
     elif batch.readings[0].row:
-        reads = reads._replace(extra=_plan_whole_rows(batch.readings, segments, packs, causal, gpu))
+        reads = reads._replace(extra=_plan_whole_rows(batch.readings, segments, packs, causal, tiling))
     return Inputs(packs, reads)
 
 
@@ -152,19 +152,19 @@ def _plan_labels(readings: list[Reading], rows: Array) -> Labels:
 
 
 def _plan_whole_rows(
-    readings: list[Reading], segments: list[Segment], packs: list[Pack], causal: bool, gpu: bool
+    readings: list[Reading], segments: list[Segment], packs: list[Pack], causal: bool, tiling: Tiling
 ) -> WholeRows:
     lengths = [len(segment.ids) for segment in segments]
     types = {reading.row: QUESTION_TYPES.index(reading.type) for reading in readings}
     if len(packs) == 1 and not causal:
         tree = packs[0].tree._replace(lanes=None)
     else:
-        tree = plan_tree(lengths, [None] * len(lengths), _ramps(np.array(lengths)), causal=False, gpu=gpu)
+        tree = plan_tree(lengths, [None] * len(lengths), _ramps(np.array(lengths)), causal=False, tiling=tiling)
     return WholeRows(tree, np.repeat([types.get(segment, 0) for segment in segments], lengths))
 
 
 def _plan_joint_rows(
-    readings: list[Reading], reads: Reads, starts: dict[Segment, int], packs: list[Pack], gpu: bool
+    readings: list[Reading], reads: Reads, starts: dict[Segment, int], packs: list[Pack], tiling: Tiling
 ) -> JointRows:
     members: dict[Any, list[int]] = defaultdict(list)
     for index, reading in enumerate(readings):
@@ -175,14 +175,14 @@ def _plan_joint_rows(
         ids=np.concatenate([pack.ids for pack in packs]),
         ends=_array(tokens[reading.row][-1] for reading in readings),
         options_to_row=plan_groups(
-            [(np.flatnonzero(np.isin(reads.owners, questions[row])), tokens[row]) for row in members], gpu
+            [(np.flatnonzero(np.isin(reads.owners, questions[row])), tokens[row]) for row in members], tiling
         ),
-        questions_to_row=plan_groups([(questions[row], tokens[row]) for row in members], gpu),
-        questions_to_questions=plan_groups([(questions[row], questions[row]) for row in members], gpu),
+        questions_to_row=plan_groups([(questions[row], tokens[row]) for row in members], tiling),
+        questions_to_questions=plan_groups([(questions[row], questions[row]) for row in members], tiling),
     )
 
 
-def _plan_pack(forest: Forest, keep: Array, extra: Any, causal: bool, gpu: bool) -> Pack:
+def _plan_pack(forest: Forest, keep: Array, extra: Any, causal: bool, tiling: Tiling) -> Pack:
     segments = forest.segments
     ids = _array(chain.from_iterable(segment.ids for segment in segments))
     positions = _ramps(np.array(forest.lengths), _array(segment.offset for segment in segments))
@@ -192,7 +192,7 @@ def _plan_pack(forest: Forest, keep: Array, extra: Any, causal: bool, gpu: bool)
             positions[stop - len(segment.ids) : stop] = segment.positions
         if segment.types:
             types[stop - len(segment.ids) : stop] = segment.types
-    tree = plan_tree(forest.lengths, forest.parents, positions, causal, gpu)
+    tree = plan_tree(forest.lengths, forest.parents, positions, causal, tiling)
     if any(segment.lanes for segment in segments):
         tree = tree._replace(lanes=_array(chain.from_iterable(s.lanes or [0] * len(s.ids) for s in segments)))
     return Pack(ids, types, tree, keep, extra)

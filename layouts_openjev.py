@@ -55,7 +55,7 @@ class Reader:
         self.layout = layout
         self.truncate = truncate
         self.limit = layout.config.max_branch_tokens
-        self._total = 0
+        self._total, self._total_limit = 0, layout.config.max_request_tokens
 
     def __call__(self, text: str, question: Question) -> list[int]:
         """The ids of a question's instructions, or of one of its options."""
@@ -67,7 +67,7 @@ class Reader:
         """The ids of the whole state. They count towards the request once `fit` has cut them to size."""
         if self._hopeless(text) and not self.truncate:
             raise too_long(None, f"the state has {len(text):,} characters", self.limit)
-        return self.layout.tokenize(text)
+        return self.layout.tokenizer.encode_text(text)
 
     def fit(self, state: list[int], needs: Sequence[tuple[int, Question]]) -> tuple[list[int], int]:
         """As much of the state as fits beside the tokens that each question needs, and how many tokens were cut."""
@@ -101,9 +101,9 @@ class Reader:
     def count(self, ids: list[int]) -> list[int]:
         """Add ids to the request's total."""
         self._total += len(ids)
-        if self._total > (limit := self.layout.config.max_request_tokens):
+        if self._total > self._total_limit:
             found = f"the state and questions make at least {self._total:,} tokens"
-            raise too_long(None, found, limit, "ask the questions in several requests")
+            raise too_long(None, found, self._total_limit, "ask the questions in several requests")
         return ids
 
 
@@ -169,6 +169,7 @@ class PairLayout(Layout):
         super().__init__(config, tokenizer)
         self.template = tokenizer.pair_template()
         self.frame = len(self.template.opening + self.template.middle + self.template.closing)
+        self.classified = config.backbone_class != "AutoModel"
         self.mean_pooled = getattr(config.text_config, "classifier_pooling", None) == "mean"
 
     def pooled(self, segment: Segment) -> Span:
@@ -212,7 +213,7 @@ class PairedBranches(PairLayout):
     def leaf(self, ids: list[int], stem: Segment) -> Segment:
         opening = self.template.opening
         types = self.second_types(ids) and [0] * len(opening) + [self.template.second_type] * len(ids)
-        if self.config.backbone_class == "AutoModel":
+        if not self.classified:
             return Segment(opening + ids, stem, types=types)
         return Segment(opening + ids, stem, [*range(len(opening)), *range(stem.end, stem.end + len(ids))], types)
 

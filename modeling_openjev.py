@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ModelOutput, cached_file
 
+from .attention_openjev import Tiling
 from .checkpoints_openjev import (
     DELTA_NAME,
     Weights,
@@ -115,11 +116,10 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         if device.type == "meta":  # Offloaded weights, whose hooks move the inputs.
             device = torch.device("cpu")
         rounded = round_up(batch) if self._may_replay(device) else None
-        flat, outline = flatten(
-            plan_inputs(rounded or batch, self.runner.plan, self.runner.causal, device.type != "cpu")
-        )
+        tiling = Tiling.best(device, self.training)
+        flat, outline = flatten(plan_inputs(rounded or batch, self.runner.plan, self.runner.causal, tiling))
         if rounded:
-            logits = self._graphs.run(self, self._logits, flat, outline)
+            logits = self._graphs.run(self, self._logits, flat, outline, device)
         else:
             logits = self._logits(unflatten(flat.to(device, non_blocking=device.type == "cuda"), outline))
         if labels is None:
@@ -157,7 +157,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
 
         Args:
             backbone: A Hub name or a folder, or a config for a backbone with random weights.
-            family: "branch" to train, or "entailment" to use an NLI model as it is.
+            family: "branch", "span", "marker" or "joint" to train; "entailment" or "readout" to use it as it is.
             tokenizer: By default, the backbone's own.
             settings: Arguments of `OpenJevConfig`, and `token`, `cache_dir` or `local_files_only` for the Hub.
         """

@@ -103,6 +103,10 @@ class Batch:
         spans = ([span] for reading in readings for span in reading.spans)
         return cls(readings, [segments for _, segments in _fill(spans, budget)])
 
+    def numel(self) -> int:
+        """The number of tokens, under the name by which a `Trainer` asks it of a model's main input."""
+        return sum(map(_size, self.passes))
+
 
 def pack(readings: Sequence[Reading], budget: int) -> Iterator[Batch]:
     """Deal questions, in order, into batches of about `budget` tokens."""

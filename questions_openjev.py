@@ -145,8 +145,9 @@ def parse_request(request: Any, limits: bool = True, strict: bool = False) -> Re
     check_content(state, "the state", ("state",))
     if images is not None and not isinstance(images, list | tuple):
         raise _wrong_type("'images'", images, "a list", ("images",))
-    if request.get("assets"):
-        raise RequestError("'assets' are not read here; pass pictures as 'images'", ("assets",))
+    for field in ("assets", "videos"):
+        if request.get(field):
+            raise RequestError(f"{field!r} are not read here; pass pictures as 'images'", (field,))
     if strict:
         _refuse_short_forms(questions)
     return Request(

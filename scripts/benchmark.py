@@ -43,7 +43,8 @@ def laya_suite(device: torch.device, dtype: torch.dtype) -> Suite:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "laya")
         model = models.random_model(models.MODERNBERT, "marker", device, torch.float32, **sizes)
-        model.config.max_branch_tokens = 512
+        model.config.update({"max_branch_tokens": 512, "layout": models.LAYA_BUDGETS})
+        model.tokenizer = model.layout.tokenizer
         export_laya(model, folder)
         ours = {"marker": openjev.load(folder, device=device, dtype=dtype)}
         ours["branch"] = models.random_model(models.NLI, "branch", device, dtype)

@@ -72,7 +72,9 @@ class Handler(BaseHTTPRequestHandler):
             ]
             return self.reply(entries)
         if action != "resolve":
-            return self.reply({"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+            return self.reply(
+                {"id": repo, "sha": commit, "tags": [], "siblings": [{"rfilename": name} for name in files]}
+            )
         if path not in files:
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         if self.command == "GET":

@@ -7,8 +7,11 @@ from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_p
 
 
 def stock_copy(model):
-    """A copy of the model whose backbone runs Transformers' own eager attention."""
+    """A copy of the model whose backbone is made of Transformers' own classes, with eager attention."""
     model = copy.deepcopy(model)
+    for module in model.backbone.modules():
+        if type(module).__module__.endswith("_openjev"):
+            module.__class__ = type(module).__base__
     model.backbone.set_attn_implementation("eager")
     return model
 

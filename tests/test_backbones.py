@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from openjev import attention_openjev
-from openjev.attention_openjev import TreeAttention, plan_tree
 from openjev.architectures_openjev import ADAPTERS
+from openjev.attention_openjev import Tiling, TreeAttention, plan_tree
 from openjev.inputs_openjev import flatten, unflatten
 from openjev.packing_openjev import Batch, Reading, Segment
 from openjev.questions_openjev import parse_request
@@ -171,10 +171,10 @@ def test_a_tiny_row_beside_long_ones_stays_finite_in_half_precision(model_type, 
         assert tiny.probabilities(ours) == pytest.approx(tiny.probabilities(theirs), abs=0.1)
 
 
-@pytest.mark.parametrize("gpu", [False, True])
+@pytest.mark.parametrize("tiling", [Tiling.EXACT, Tiling.STACKED])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-def test_tiles_equal_a_dense_mask_on_random_forests(seed, causal, gpu):
+def test_tiles_equal_a_dense_mask_on_random_forests(seed, causal, tiling):
     rng = np.random.default_rng(seed)
     lengths, parents, ancestors, path = [], [], [], []
     for index in range(60):
@@ -192,5 +192,5 @@ def test_tiles_equal_a_dense_mask_on_random_forests(seed, causal, gpu):
     scores = torch.einsum("ihd,jhd->hij", query, key).masked_fill(~(sees.tril() if causal else sees), -torch.inf)
     expected = torch.einsum("hij,jhd->ihd", (scores / 2).softmax(2), value)
 
-    tree = unflatten(*flatten(plan_tree(lengths, parents, positions, causal, gpu)))
+    tree = unflatten(*flatten(plan_tree(lengths, parents, positions, causal, tiling)))
     torch.testing.assert_close(TreeAttention(tree)(query, key, value, window=50), expected, atol=1e-5, rtol=0)

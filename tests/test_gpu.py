@@ -98,4 +98,4 @@ def test_fla_equals_the_plain_recurrence(monkeypatch):
     model = tiny.model(tiny.backbone_config("qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128))
     expected = one_by_one(model)
     monkeypatch.setattr(gated_delta_openjev.TreeRecurrence, "_by_chunks", None)
-    assert numbers(model.to("cuda", torch.float16).decide_batch(REQUESTS)) == pytest.approx(expected, abs=0.02)
+    assert numbers(model.to("cuda", torch.float16).decide_batch(REQUESTS * 2)) == pytest.approx(expected * 2, abs=0.02)

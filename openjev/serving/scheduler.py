@@ -60,8 +60,7 @@ class Scheduler:
     def submit(self, encoding: Encoding) -> Future[Logits]:
         pieces: deque[Piece] = deque()
         for batch in pack(encoding.readings, self.budget):
-            tokens = sum(len(segment.ids) for segments in batch.passes for segment in segments)
-            pieces.append(Piece(encoding._replace(readings=batch.readings), tokens))
+            pieces.append(Piece(encoding._replace(readings=batch.readings), batch.numel()))
         job = Job(pieces)
         self._enqueue(job)
         return job.result

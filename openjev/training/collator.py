@@ -16,12 +16,6 @@ from ..questions_openjev import naming
 from .augmentation import Asked, Augmentation
 
 
-class CountedBatch(Batch):
-    def numel(self) -> int:
-        """The number of tokens, which a stock Trainer asks of a model's main input."""
-        return sum(len(segment.ids) for segments in self.passes for segment in segments)
-
-
 class DecisionCollator:
     """Packs examples, so that each state runs once for all its questions and options. It suits a stock `Trainer`.
 
@@ -36,7 +30,7 @@ class DecisionCollator:
     def __call__(self, examples: Sequence[Example]) -> dict[str, Any]:
         batch = Batch.of(reading for example in examples for reading in self.read(example))
         labels = padded((target for example in examples for target in example.targets), 0.0)
-        return {"batch": CountedBatch(batch.readings, batch.passes), "labels": labels}
+        return {"batch": batch, "labels": labels}
 
     def read(self, example: Example) -> Sequence[Reading]:
         with naming(example.place or "a row"):

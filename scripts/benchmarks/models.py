@@ -12,6 +12,7 @@ MODERNBERT = "answerdotai/ModernBERT-base"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 MODERNBERT_LARGE = {"hidden_size": 1024, "num_hidden_layers": 28, "num_attention_heads": 16, "intermediate_size": 2624}
+LAYA_BUDGETS = {"max_question_tokens": 192, "max_option_tokens": 48}
 QWEN_SIZES = {
     "0.5B": {
         "hidden_size": 1024,

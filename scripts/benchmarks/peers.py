@@ -38,7 +38,7 @@ def stock_backbone(model: OpenJevModel) -> Any:
 
 
 def zero_shot(entailment: OpenJevModel) -> Runtime:
-    """Transformers' zero-shot pipeline: one call for each request, its hypotheses in one batch (or batches of 32)."""
+    """Transformers' zero-shot pipeline: one call for each request, its hypotheses in one batch."""
     tokenizer = AutoTokenizer.from_pretrained(NLI, model_max_length=8192)
     classify = pipeline(
         "zero-shot-classification", stock_backbone(entailment), tokenizer=tokenizer, device=entailment.device

@@ -17,7 +17,7 @@ from .peers import Runtime
 from .workloads import Requests, Workload
 
 MIN_REPEATS, MAX_REPEATS = 3, 300
-WARM_UP_SECONDS, MAX_WARM_UPS = 1.0, 5
+WARM_UP_SECONDS, MAX_WARM_UPS = 1.0, 8
 
 
 def seconds(work: Callable[..., Any], *arguments: Any) -> float:
@@ -31,9 +31,10 @@ def seconds(work: Callable[..., Any], *arguments: Any) -> float:
 def compare(runtimes: Mapping[str, Runtime], workload: Workload, budget: float) -> dict[str, dict[str, float]]:
     """Give each runtime the same fresh requests in turn, for about `budget` seconds in all."""
     for runtime in runtimes.values():
+        runtime(workload()[:100])  # The first call may compile kernels, so it does not count towards the warm-up.
         spent = 0.0
         for _ in range(MAX_WARM_UPS):
-            if (spent := spent + seconds(runtime, workload())) > WARM_UP_SECONDS:
+            if (spent := spent + seconds(runtime, workload()[:100])) > WARM_UP_SECONDS:
                 break
     times: dict[str, list[float]] = {name: [] for name in runtimes}
     deadline = time.perf_counter() + budget

@@ -20,7 +20,19 @@ WORDS = """the my a our order card account payment was is has not never still ag
 arrived called asked need want help today week support refund delivery price box manager store and but because with
 """.split()  # noqa: SIM905
 SUBJECTS = ("card", "transfer", "refund", "cash withdrawal", "top up", "direct debit", "account")
-TROUBLES = ("pending", "declined", "not recognised", "fee", "limit", "reverted", "not arrived", "wrong amount", "blocked", "how to cancel", "lost or stolen")  # fmt: skip
+TROUBLES = (
+    "pending",
+    "declined",
+    "not recognised",
+    "fee",
+    "limit",
+    "reverted",
+    "not arrived",
+    "wrong amount",
+    "blocked",
+    "how to cancel",
+    "lost or stolen",
+)
 
 SHORT = {"team": Choice("Which team should handle this?", ["billing", "shipping", "technical support"])}
 WIDE = {"intent": Choice("What does the customer want?", [" ".join(pair) for pair in product(SUBJECTS, TROUBLES)])}
