@@ -83,6 +83,11 @@ class Calibration:
         return answer
 
 
+def without_guarantees(calibration: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's calibration less its error rates and coverage, which hold only for the weights that were measured."""
+    return {key: value for key, value in calibration.items() if key not in ("thresholds", "set_thresholds", "fitted")}
+
+
 def _with_top(p: list[float], value: float) -> list[float]:
     """Move the top probability to `value`, and keep the order of the options."""
     top, chance = max(p), 1 / len(p)

@@ -18,6 +18,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ModelOutput, cached_file
 
 from .attention_openjev import Tiling
+from .calibration_openjev import without_guarantees
 from .checkpoints_openjev import (
     DELTA_NAME,
     Weights,
@@ -81,6 +82,11 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         self.loaded_thin = False
         self._merged_factors: Weights = {}
         self.post_init()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config":  # Every way of attaching an adapter sets this.
+            self.config.calibration = without_guarantees(self.config.calibration)
+        super().__setattr__(name, value)
 
     def _init_weights(self, module: nn.Module) -> None:
         """Backbones and heads set their own weights."""

@@ -279,7 +279,7 @@ def _check_count(count: int, noun: str, limit: float, path: Path) -> None:
     if count == 0:
         raise RequestError(f"it has no {noun}; give at least one in 'criteria'", path)
     if count > limit:
-        raise RequestError(f"it has {count} {noun} and the limit is {limit}; merge some, or ask in two steps", path)
+        raise RequestError(f"it has {count} {noun} and the limit is {limit}; merge some, or ask in rounds", path)
 
 
 def _values(container: Mapping[Any, Any] | Sequence[Any], what: str, path: Path) -> Sequence[Any]:

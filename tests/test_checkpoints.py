@@ -122,6 +122,11 @@ def test_a_peft_adapter_loads_through_auto_model_with_its_head(published, tmp_pa
     assert numbers(AutoModel.from_pretrained(tmp_path / "again")) == close(tuned)
 
 
+def test_an_adapter_does_not_inherit_the_guarantees_of_its_base(published):
+    published.config.calibration = {"temperatures": {"default": 2.0}, "thresholds": {"default": 0.9}}
+    assert with_lora(published).config.calibration == {"temperatures": {"default": 2.0}}
+
+
 def test_merging_an_adapter_after_deciding_is_seen(published):
     before = numbers(published)
     tuned = with_lora(published)

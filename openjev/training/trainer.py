@@ -118,8 +118,8 @@ class DecisionTrainer(Trainer):
                 callback.on_setup(self)
         if not isinstance(self.model, PeftModel):
             self.model.config.calibration = {}  # It was fitted to the weights that are about to change.
-        elif self.model.config.calibration:  # It stays, as it will be there whenever the adapter is loaded.
-            logger.warning("an adapter answers with its base model's calibration; calibrate again after training")
+        elif self.model.config.calibration:  # This stays, as it will be there whenever the adapter is loaded.
+            logger.warning("an adapter answers with its base model's temperatures; calibrate again after training")
         return super().train(self.resumed_from, **kwargs)
 
     @property
