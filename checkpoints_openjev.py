@@ -145,8 +145,7 @@ def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
     folder = Path(folder).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-        stage = Path(scratch, folder.name)  # `push_to_hub=True` names the repository after the folder.
-        stage.mkdir()
+        stage = Path(scratch)
         yield stage
         written = {path.relative_to(stage) for path in stage.rglob("*") if path.is_file()}
         for path in written:

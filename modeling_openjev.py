@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 import transformers
+from huggingface_hub import create_repo, upload_folder
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -47,6 +48,7 @@ if TYPE_CHECKING:  # Transformers copies the files that this one imports, so the
     from .pipeline_openjev import DecisionPipeline  # noqa: F401
 
 HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "token")
+UPLOAD_ARGUMENTS = ("repo_id", "private", "token", "commit_message", "create_pr")
 DEFAULT_BRANCH_TOKENS = 8192
 
 
@@ -266,7 +268,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         config = copy.deepcopy(self.config)
         config.thin, config.dtype = thin, dtype or self.backbone.dtype
         config.architectures = [type(self).__name__]
-        upload = {key: kwargs.pop(key) for key in ("repo_id", "token", "private", "commit_message") if key in kwargs}
+        upload = {key: kwargs.pop(key) for key in UPLOAD_ARGUMENTS if key in kwargs}
         push = kwargs.pop("push_to_hub", False)
         with staged(save_directory) as folder:
             if thin:
@@ -280,8 +282,11 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
                 config.save_pretrained(folder)
             if self.tokenizer:
                 self.tokenizer.save_pretrained(folder)
+            saved = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
         if push:
-            self.push_to_hub(upload.pop("repo_id", Path(save_directory).name), **upload)
+            name, private = upload.pop("repo_id", Path(save_directory).resolve().name), upload.pop("private", None)
+            repo_id = create_repo(name, private=private, token=upload.get("token"), exist_ok=True).repo_id
+            upload_folder(repo_id=repo_id, folder_path=save_directory, allow_patterns=saved, **upload)
 
 
 def _pin(name: str | os.PathLike[str], revision: str | None, hub: dict[str, Any]) -> dict[str, Any]:
