@@ -27,6 +27,16 @@ def is_causal(config: PreTrainedConfig) -> bool:
     return config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (both_ways or config.is_encoder_decoder)
 
 
+def weight_of(module: Any, name: str = "weight") -> Tensor:
+    """A parameter that is read without calling its module, and so past anything that wraps the call."""
+    if hasattr(module, "base_layer"):
+        raise ValueError(f"an adapter on {module.base_layer} would have no effect; take it out of target_modules")
+    weight = getattr(module, name)
+    if weight.is_meta:  # Accelerate has offloaded it.
+        return module._hf_hook.weights_map[name].to(module._hf_hook.execution_device)
+    return weight
+
+
 class Adapter:
     """Runs passes on one backbone, through that module's own parameters, so PEFT, quantisation and sharding work."""
 

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from .configuration_openjev import OpenJevConfig
 
@@ -40,13 +41,16 @@ def load_backbone(config: OpenJevConfig, dtype: Any, **hub: Any) -> PreTrainedMo
         dtype=dtype,
         trust_remote_code=False,
         output_loading_info=True,
+        ignore_mismatched_sizes=True,
         **hub,
     )
     # Checkpoints trained on masked words often have no pooler, and only a classifier would use it.
     missing = [
         key for key in report["missing_keys"] if not (key.startswith("pooler.") and backbone.base_model is backbone)
     ]
-    refuse_mismatch(config.base_checkpoint["name"], {"missing_keys": missing})
+    refuse_mismatch(
+        config.base_checkpoint["name"], {"missing_keys": missing, "mismatched_keys": report["mismatched_keys"]}
+    )
     return backbone
 
 
@@ -91,7 +95,7 @@ def make_delta(model: PreTrainedModel, merged: Weights) -> Weights:
     """A thin checkpoint's tensors. `merged` are the low-rank factors that went into the model when it was loaded."""
     base = apply_delta(load_backbone(model.config, model.backbone.dtype), merged)
     weights, factors = split_adapters(model)
-    changed = {name: w for name, w in weights.items() if name not in base or not torch.equal(w, base[name])}
+    changed = {name: w.cpu() for name, w in weights.items() if name not in base or not torch.equal(w.cpu(), base[name])}
     delta = {name: factor for name, factor in merged.items() if name.rpartition(".")[0] not in changed} | changed
     for name, (up, down) in factors.items():
         if name in changed:
@@ -100,6 +104,14 @@ def make_delta(model: PreTrainedModel, merged: Weights) -> Weights:
         for part, factor, dim in ((f"{name}.up", up, 1), (f"{name}.down", down, 0)):
             delta[part] = torch.cat([delta[part].float(), factor], dim) if part in delta else factor
     return delta
+
+
+def whole_weights(model: nn.Module) -> Weights:
+    """The model's weights, with any LoRA that PEFT has attached folded in."""
+    weights, factors = split_adapters(model)
+    for name, (up, down) in factors.items():
+        weights[name] = (weights[name].cpu() + up @ down).to(weights[name].dtype)
+    return weights
 
 
 def split_adapters(model: nn.Module) -> tuple[Weights, dict[str, tuple[Tensor, Tensor]]]:
@@ -114,7 +126,7 @@ def split_adapters(model: nn.Module) -> tuple[Weights, dict[str, tuple[Tensor, T
             up, down = (part[adapter].weight.detach().float().cpu() for part in (module.lora_B, module.lora_A))
             factors[f"{name}.weight"] = up * module.scaling[adapter], down
     weights = {
-        _WRAPPERS.sub("", name): tensor.cpu()
+        _WRAPPERS.sub("", name): tensor
         for name, tensor in model.state_dict().items()
         if ".lora_" not in name and ".original_module." not in name
     }
@@ -134,6 +146,14 @@ def cast(weights: Weights, dtype: torch.dtype | None) -> Weights:
                 raise ValueError(f"{name} is not finite in {dtype}; save in bfloat16 or float32")
         result[name] = copies[key]
     return result
+
+
+def check_destination(folder: str | os.PathLike[str], config: OpenJevConfig) -> None:
+    """Refuse a folder in which a model would destroy, or be confused with, what is there."""
+    if config.base_checkpoint and Path(config.base_checkpoint["name"]) == Path(folder).resolve():
+        raise ValueError(f"{folder} holds this model's own backbone, which would be lost; save to another folder")
+    if Path(folder, ADAPTER_CONFIG_NAME).exists():
+        raise ValueError(f"{folder} holds a PEFT adapter, which would be applied to this model; save to another folder")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 FORMAT_VERSION = 1
@@ -19,7 +20,7 @@ class OpenJevConfig(PreTrainedConfig):
         head: Keyword arguments of the family's head.
         max_branch_tokens: The longest sequence that any token may see: the state, one question and one option.
         max_request_tokens: The most tokens of text in one request, the state counted once.
-        gpu_dtype: The backbone's precision on a GPU, unless the caller names one.
+        gpu_dtype: The backbone's precision on a GPU, unless the caller names one. By default float16.
         calibration: Keyword arguments of `Calibration`.
         base_checkpoint: `{"name": ..., "revision": ...}` of the checkpoint that the backbone started from.
         thin: Whether the saved files hold only what differs from `base_checkpoint`.
@@ -39,7 +40,7 @@ class OpenJevConfig(PreTrainedConfig):
         head: dict[str, Any] | None = None,
         max_branch_tokens: int = 512,
         max_request_tokens: int = 65536,
-        gpu_dtype: str = "float16",
+        gpu_dtype: str | None = None,
         calibration: dict[str, Any] | None = None,
         base_checkpoint: dict[str, Any] | None = None,
         thin: bool = False,
@@ -58,7 +59,8 @@ class OpenJevConfig(PreTrainedConfig):
         self.head = head or {}
         self.max_branch_tokens = max_branch_tokens
         self.max_request_tokens = max_request_tokens
-        self.gpu_dtype = gpu_dtype
+        # Nothing has kept the activations of a model trained in bfloat16 within the range of float16.
+        self.gpu_dtype = gpu_dtype or ("bfloat16" if self.text_config.dtype == torch.bfloat16 else "float16")
         self.calibration = calibration or {}
         self.base_checkpoint = base_checkpoint
         self.thin = thin

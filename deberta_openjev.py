@@ -15,7 +15,7 @@ from transformers.models.deberta_v2.modeling_deberta_v2 import (
 )
 
 from .attention_openjev import TreeAttention
-from .backbones_openjev import Adapter
+from .backbones_openjev import Adapter, weight_of
 from .inputs_openjev import Pack
 from .kernels_openjev import RelativeScores, attend
 
@@ -50,7 +50,8 @@ class RelativeAttention(TreeAttention):
     def __init__(self, pack: Pack, encoder: DebertaV2Encoder) -> None:
         super().__init__(pack.tree)
         self.keep = pack.keep
-        self.table = encoder.get_rel_embedding()
+        table = weight_of(encoder.rel_embeddings)
+        self.table = encoder.LayerNorm(table) if "layer_norm" in encoder.norm_rel_ebd else table
         self.used = self._rows_within(pack.tree.reach)
         limit = encoder.max_relative_positions
         self.rows = _rows_by_distance(encoder.position_buckets, limit, pack.ids.device) - self.used.start

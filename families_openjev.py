@@ -29,7 +29,7 @@ class Family(NamedTuple):
     head: Callable[..., Head]  # (config, **config.head)
     backbone_class: Callable[[PreTrainedConfig], str]  # the auto class that loads a new backbone
     nested: bool = False  # whether segments have children
-    prepare: Callable[..., None] | None = None  # (config, backbone, tokenizer): completes the config of a new model
+    prepare: Callable[..., None] | None = None  # (config, backbone): completes the config of a new model
 
 
 def _branch_layout(config: OpenJevConfig, tokenizer: OpenJevTokenizer, **settings: Any) -> Layout:

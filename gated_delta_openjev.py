@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.nn.functional import pad, rms_norm, silu, softplus
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
-from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, Qwen3_5RMSNorm, Qwen3_5RMSNormGated
 from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from .attention_openjev import Array, Tile, TreeAttention, pad_rows
-from .backbones_openjev import AttentionStack
+from .backbones_openjev import AttentionStack, weight_of
 from .graphs_openjev import GRAPH_TOKENS
 from .inputs_openjev import Forest, Pack
 from .kernels_openjev import convolve
@@ -224,9 +223,8 @@ class PackedGatedDeltaNet(Qwen3_5GatedDeltaNet):
             return super().forward(hidden_states, *args, **kwargs)
         return self._forward_packed(hidden_states[0], recurrence)[None]
 
-    @force_accelerate_hooks("conv1d")
     def _forward_packed(self, x: Tensor, recurrence: TreeRecurrence) -> Tensor:
-        mixed = ACT2FN[self.activation](recurrence.convolve(self.in_proj_qkv(x), self.conv1d.weight[:, 0]))
+        mixed = ACT2FN[self.activation](recurrence.convolve(self.in_proj_qkv(x), weight_of(self.conv1d)[:, 0]))
         query, key, value = mixed.split([self.key_dim, self.key_dim, self.value_dim], dim=1)
         output = recurrence(
             query.unflatten(1, (self.num_k_heads, -1)),

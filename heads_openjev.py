@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .attention_openjev import TreeAttention
+from .backbones_openjev import weight_of
 from .configuration_openjev import OpenJevConfig
 from .inputs_openjev import Reads
 
@@ -68,7 +69,7 @@ class EntailmentHead(Head):
 
 def self_attention(module: nn.MultiheadAttention, x: Tensor, attention: TreeAttention) -> Tensor:
     """Run the weights of a `MultiheadAttention` on packed rows, [rows, width]."""
-    qkv = linear(x, module.in_proj_weight, module.in_proj_bias).unflatten(1, (3, module.num_heads, -1))
+    qkv = linear(x, *_input_projection(module)).unflatten(1, (3, module.num_heads, -1))
     query, key, value = qkv.unbind(1)
     return module.out_proj(attention(query, key, value, dropout=module.dropout * module.training).flatten(1))
 
@@ -81,9 +82,13 @@ def cross_attention(module: nn.MultiheadAttention, x: Tensor, memory: Tensor, at
 
 def project(module: nn.MultiheadAttention, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The queries of `x`, and the keys and values of `memory`, each [rows, heads, width]."""
-    weight, bias, width = module.in_proj_weight, module.in_proj_bias, module.embed_dim
+    (weight, bias), width = _input_projection(module), module.embed_dim
     key, value = linear(memory, weight[width:], bias[width:]).unflatten(1, (2, module.num_heads, -1)).unbind(1)
     return linear(x, weight[:width], bias[:width]).unflatten(1, (module.num_heads, -1)), key, value
+
+
+def _input_projection(module: nn.MultiheadAttention) -> tuple[Tensor, Tensor]:
+    return weight_of(module, "in_proj_weight"), weight_of(module, "in_proj_bias")
 
 
 def vocabulary_rows(weight: Tensor, tokens: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch.nn.functional import cosine_similarity, gelu
 from transformers import PreTrainedModel
 
 from .attention_openjev import TreeAttention
+from .backbones_openjev import weight_of
 from .configuration_openjev import OpenJevConfig
 from .heads_openjev import Head, cross_attention, self_attention, vocabulary_rows
 from .images_openjev import ImageReader, sees_images
@@ -205,7 +206,7 @@ class JointHead(Head):
     def words(reads: Reads, backbone: PreTrainedModel) -> Tensor:
         """The mean over each option's tokens of the LM head's rows, or of the input embeddings if there is none."""
         table = backbone.get_output_embeddings() or backbone.get_input_embeddings()
-        vectors = vocabulary_rows(table.weight, reads.extra.ids[reads.options.rows])
+        vectors = vocabulary_rows(weight_of(table), reads.extra.ids[reads.options.rows])
         return reads.options._replace(rows=torch.arange(len(vectors), device=vectors.device)).mean(vectors)
 
     @staticmethod

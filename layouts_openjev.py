@@ -12,8 +12,6 @@ from .tokenization_openjev import OpenJevTokenizer
 # Text that is longer than both of these cannot fit, and is refused without being tokenised.
 CHARACTERS_PER_TOKEN = 32
 ALWAYS_TOKENISED = 100_000
-# Questions and options recur from request to request, so the ids of short texts are kept.
-CACHED_TEXTS, CACHED_LENGTH = 20_000, 400
 USE_TOURNAMENT = "use model.tournament, which asks it in groups"
 
 
@@ -27,7 +25,7 @@ class Layout:
     def __init__(self, config: OpenJevConfig, tokenizer: OpenJevTokenizer) -> None:
         self.config = config
         self.tokenizer = tokenizer
-        self._cache: dict[str, list[int]] = {}
+        self.tokenize = tokenizer.encode_recurring
 
     def encode(self, request: Request, truncate: bool = False) -> Encoding:
         if request.images and not self.reads_images:
@@ -36,16 +34,6 @@ class Layout:
 
     def arrange(self, request: Request, read: Reader) -> Encoding:
         raise NotImplementedError
-
-    def tokenize(self, text: str) -> list[int]:
-        """The ids of `text`, which callers must not change."""
-        if (ids := self._cache.get(text)) is None:
-            ids = self.tokenizer.encode_text(text)
-            if len(self._cache) >= CACHED_TEXTS:
-                self._cache.clear()
-            if len(text) <= CACHED_LENGTH:
-                self._cache[text] = ids
-        return ids
 
 
 class Reader:

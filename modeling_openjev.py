@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
 from dataclasses import dataclass
 from importlib import import_module
@@ -16,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import ModelOutput, cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, ModelOutput, cached_file
 
 from .attention_openjev import Tiling
 from .calibration_openjev import without_guarantees
@@ -25,6 +26,7 @@ from .checkpoints_openjev import (
     Weights,
     apply_delta,
     cast,
+    check_destination,
     load_backbone,
     low_rank_part,
     make_delta,
@@ -32,6 +34,7 @@ from .checkpoints_openjev import (
     read_weights,
     refuse_mismatch,
     staged,
+    whole_weights,
 )
 from .configuration_openjev import OpenJevConfig
 from .deciding_openjev import DecisionMixin
@@ -71,6 +74,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
     main_input_name = "batch"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
+    _skip_keys_device_placement = ["backbone"]  # The head gets it as an argument, which Accelerate would move.
     _keep_in_fp32_modules_strict = ["decision_head"]
 
     def __init__(self, config: OpenJevConfig, backbone: PreTrainedModel | None = None) -> None:
@@ -111,6 +115,12 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
 
+    def get_output_embeddings(self) -> nn.Module | None:
+        return self.backbone.get_output_embeddings()
+
+    def set_output_embeddings(self, value: nn.Module) -> None:
+        self.backbone.set_output_embeddings(value)
+
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.backbone.set_input_embeddings(value)
 
@@ -132,6 +142,8 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
             logits = self._logits(unflatten(flat.to(device, non_blocking=device.type == "cuda"), outline))
         if labels is None:
             return DecisionOutput(logits=logits)
+        if self.training:
+            self.config.calibration = without_guarantees(self.config.calibration)
         log_p, labels = logits.log_softmax(dim=1), labels.to(logits.device)
         if labels.dim() == 1:
             return DecisionOutput(nn.functional.nll_loss(log_p, labels), logits)
@@ -146,7 +158,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         reads = inputs.reads
         hidden = torch.cat([self.runner.run(pack) for pack in inputs.packs]).to(reads.owners.device, torch.float32)
         with torch.autocast(hidden.device.type, enabled=False):
-            scores = self.decision_head(hidden, reads, self.backbone)
+            scores = self.decision_head(hidden, reads, backbone=self.backbone)
         logits = scores.new_full((len(reads.types), reads.width), -torch.inf)
         return logits.index_put((reads.owners, reads.slots), scores)
 
@@ -170,6 +182,8 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
             settings: Arguments of `OpenJevConfig`, and `token`, `cache_dir` or `local_files_only` for the Hub.
         """
         hub = {key: settings.pop(key) for key in HUB_ARGUMENTS if key in settings}
+        if unknown := sorted(settings.keys() - inspect.signature(OpenJevConfig.__init__).parameters.keys()):
+            raise TypeError(f"from_backbone() got an unexpected keyword argument {unknown[0]!r}")
         if isinstance(backbone, PreTrainedConfig):
             text_config = copy.deepcopy(backbone)
         else:
@@ -180,8 +194,6 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         defaults: dict[str, Any] = {
             "backbone_class": family_named(family).backbone_class(text_config),
             "max_branch_tokens": _longest_input(text_config, tokenizer),
-            # Nothing has kept the activations of a model trained in bfloat16 within the range of float16.
-            "gpu_dtype": "bfloat16" if text_config.dtype == torch.bfloat16 else "float16",
         }
         config = OpenJevConfig(text_config, family, **defaults | settings)
         if isinstance(backbone, PreTrainedConfig):
@@ -189,9 +201,8 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         else:
             module = load_backbone(config, dtype, **hub)
         config.text_config = module.config
-        if tokenizer and (prepare := family_named(family).prepare):
-            tokenizer = OpenJevTokenizer.wrap(tokenizer)
-            prepare(config, module, tokenizer)
+        if prepare := family_named(family).prepare:
+            prepare(config, module)
         model = cls(config, module)
         if tokenizer:
             model.tokenizer = tokenizer
@@ -206,7 +217,11 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
         adapter = dict(kwargs.pop("adapter_kwargs", None) or {})  # AutoModel's note that it was given a PEFT folder.
         adapter_name = kwargs.pop("adapter_name", None)
+        if _holds(name, CONFIG_NAME, place) and _holds(name, ADAPTER_CONFIG_NAME, place):
+            raise ValueError(f"{name} holds a model and an adapter, which may be merged into it already; separate them")
         if (config := kwargs.pop("config", None)) is None:
+            if OpenJevConfig.get_config_dict(name, **place)[0].get("model_type") != OpenJevConfig.model_type:
+                raise ValueError(f"{name} is no OpenJev checkpoint; use openjev.load, or from_backbone to train on it")
             config, kwargs = OpenJevConfig.from_pretrained(name, return_unused_kwargs=True, **kwargs)
             kwargs |= place
         kwargs["dtype"] = default_dtype(config, kwargs.get("device_map")) if dtype == "auto" else dtype
@@ -221,7 +236,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
             with naming_damage(f"a weights file of {name}"):
                 model, report = super().from_pretrained(name, config=config, **kwargs)
         refuse_mismatch(name, report)
-        if cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False, **place):
+        if _holds(name, "tokenizer.json", place):
             model.tokenizer = OpenJevTokenizer.from_pretrained(name, **place)
         if adapter_path := adapter.pop("_adapter_model_path", None):
             model.load_adapter(adapter_path, adapter_name, adapter_kwargs=hub | adapter)
@@ -270,14 +285,17 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         config.architectures = [type(self).__name__]
         upload = {key: kwargs.pop(key) for key in UPLOAD_ARGUMENTS if key in kwargs}
         push = kwargs.pop("push_to_hub", False)
+        only_adapter = self._hf_peft_config_loaded and not thin  # Transformers' own rule, after `load_adapter`
+        if not only_adapter:
+            check_destination(save_directory, config)
         with staged(save_directory) as folder:
             if thin:
                 delta = cast(make_delta(self, self._merged_factors), dtype)
                 save_file({name: tensor.contiguous().clone() for name, tensor in delta.items()}, folder / DELTA_NAME)
             else:
-                weights = cast(kwargs.pop("state_dict", None) or self.state_dict(), dtype)
-                super().save_pretrained(folder, state_dict=weights, **kwargs)
-            if not (folder / "adapter_config.json").exists():  # With a config beside it, an adapter passes for a model.
+                weights = kwargs.pop("state_dict", None) or (self.state_dict() if only_adapter else whole_weights(self))
+                super().save_pretrained(folder, state_dict=cast(weights, dtype), **kwargs)
+            if not only_adapter:
                 custom_object_save(self, folder, config)
                 config.save_pretrained(folder)
             if self.tokenizer:
@@ -289,10 +307,15 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
             upload_folder(repo_id=repo_id, folder_path=save_directory, allow_patterns=saved, **upload)
 
 
+def _holds(name: str | os.PathLike[str], file: str, place: dict[str, Any]) -> bool:
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    return cached_file(name, file, **lenient, **place) is not None
+
+
 def _pin(name: str | os.PathLike[str], revision: str | None, hub: dict[str, Any]) -> dict[str, Any]:
     """Name a backbone so that the same files are found again: a folder by its full path, a repository by its commit."""
     if os.path.isdir(name):
-        return {"name": os.path.abspath(name), "revision": None}
+        return {"name": os.path.realpath(name), "revision": None}
     snapshot = Path(cached_file(name, "config.json", revision=revision, **hub)).parent
     return {"name": str(name), "revision": snapshot.name}
 

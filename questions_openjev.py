@@ -112,7 +112,11 @@ def render(content: Content | None, compact: bool = False) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     separators = (",", ":") if compact else None
-    return json.dumps(content, ensure_ascii=False, sort_keys=compact, separators=separators, default=dict)
+    return json.dumps(content, ensure_ascii=False, sort_keys=compact, separators=separators, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else value.item()
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -293,6 +297,8 @@ def _values(container: Mapping[Any, Any] | Sequence[Any], what: str, path: Path)
 
 
 def _check_scalar(value: Any, what: str, path: Path) -> None:
+    if getattr(value, "shape", None) == ():  # a NumPy number, as the rows of a data frame hold
+        value = value.item()
     if isinstance(value, str):
         _check_text(value, what, path)
     elif isinstance(value, float):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from .backbones_openjev import weight_of
 from .configuration_openjev import OpenJevConfig
 from .heads_openjev import Head, vocabulary_rows
 from .inputs_openjev import Reads
@@ -170,20 +171,20 @@ class ReadoutHead(Head):
 
     def token_logits(self, hidden: Tensor, tokens: Tensor, backbone: PreTrainedModel) -> Tensor:
         lm_head = backbone.get_output_embeddings()
-        logits = (hidden * vocabulary_rows(lm_head.weight, tokens)).sum(dim=1)
+        logits = (hidden * vocabulary_rows(weight_of(lm_head), tokens)).sum(dim=1)
         if lm_head.bias is not None:
-            logits = logits + vocabulary_rows(lm_head.bias, tokens)
+            logits = logits + vocabulary_rows(weight_of(lm_head, "bias"), tokens)
         logits = logits * self.scale
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
 
 @torch.no_grad()
-def match_lm_head(config: OpenJevConfig, backbone: PreTrainedModel, tokenizer: OpenJevTokenizer) -> None:
+def match_lm_head(config: OpenJevConfig, backbone: PreTrainedModel) -> None:
     """Find the head settings that give the backbone's own logits, as architectures rescale them in several ways."""
     text = backbone.config.get_text_config()
     softcap = getattr(text, "final_logit_softcapping", None)
     factors = [getattr(text, name, None) or 1.0 for name in ("logit_scale", "logits_scaling", "lm_head_multiplier")]
-    tokens = torch.tensor(tokenizer.encode_text(" ".join(ascii_uppercase)), device=backbone.device)
+    tokens = torch.arange(text.vocab_size // 2, text.vocab_size // 2 + 26, device=backbone.device)  # any ordinary ones
     ids = tokens[None, :2]
     hidden = backbone.eval().base_model(ids, use_cache=False).last_hidden_state[0, -1].float()
     expected = backbone(ids, use_cache=False).logits[0, -1, tokens].float()

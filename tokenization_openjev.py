@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 # Tokenizers leave some control tokens unmarked, such as Qwen's <think>; their spelling gives them away.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
+CACHED_TEXTS, CACHED_LENGTH = 20_000, 400
 _SETTINGS_LOCK = threading.Lock()
 
 
@@ -56,6 +57,20 @@ class OpenJevTokenizer(PreTrainedTokenizerFast):
         # SentencePiece vocabularies list their control tokens as pieces, so these match all the same.
         return [piece for token in ids for piece in (self._spell(token) if token in self.control_ids else [token])]
 
+    def encode_recurring(self, text: str) -> list[int]:
+        """`encode_text` for questions and options, whose ids are kept if short. Callers must not change the list."""
+        if (ids := self._recent.get(text)) is None:
+            ids = self.encode_text(text)
+            if len(self._recent) >= CACHED_TEXTS:
+                self._recent.clear()
+            if len(text) <= CACHED_LENGTH:
+                self._recent[text] = ids
+        return ids
+
+    @cached_property
+    def _recent(self) -> dict[str, list[int]]:
+        return {}
+
     @cached_property
     def control_ids(self) -> frozenset[int]:
         added = self.added_tokens_decoder.items()
@@ -83,6 +98,7 @@ class OpenJevTokenizer(PreTrainedTokenizerFast):
 
     def _add_tokens(self, *args: Any, **kwargs: Any) -> int:
         self.__dict__.pop("control_ids", None)
+        self._recent.clear()
         return super()._add_tokens(*args, **kwargs)
 
 

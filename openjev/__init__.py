@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that `import openjev` and `openjev --help` do not wait for torch.
 _EXPORTS = {
     "Choice": "questions_openjev",
+    "DecisionPipeline": "pipeline_openjev",
     "Noul": "questions_openjev",
     "OpenJevConfig": "configuration_openjev",
     "OpenJevModel": "modeling_openjev",

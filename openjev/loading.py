@@ -47,8 +47,8 @@ def load(
     """Load a decision model; by default, the shipped one. No code from its repository is run.
 
     Args:
-        name_or_folder: An OpenJev checkpoint, a release of OpenJev-4B, bert4jev, Laya or Clef, an NLI model, a chat
-            model, or a PEFT adapter that was trained on any of these.
+        name_or_folder: An OpenJev checkpoint, a release of OpenJev-4B, bert4jev, Laya or Clef, a PEFT adapter that
+            was trained on one of those, an NLI model or a chat model.
         dtype: By default the best for the device. "stored" keeps that of the files.
         layout: Settings of the family's layout to change, such as `{"orders": 4}` for a chat model.
         hub: `revision`, `token`, `cache_dir`, `local_files_only` or `force_download`.
@@ -161,8 +161,7 @@ def _load_untrained(source: Source, dtype: torch.dtype | str | None, device: tor
         raise ValueError(
             f"{source} has a prompt or labels of its own (decision.json); run it with pipeline('decision')"
         )
-    gpu_dtype = "bfloat16" if config.dtype == torch.bfloat16 else "float16"
-    dtype = _precision(dtype, OpenJevConfig(config, gpu_dtype=gpu_dtype), config.dtype, device)
+    dtype = _precision(dtype, OpenJevConfig(config), config.dtype, device)
     with naming_damage(f"a weights file of {source}"):
         model = OpenJevModel.from_backbone(
             name, "entailment" if nli else "readout", tokenizer=tokenizer, dtype=dtype, **hub

@@ -161,6 +161,53 @@ def test_saving_thin_over_whole_leaves_no_stale_weights(published, tmp_path):
     assert [path.name for path in (tmp_path / "model").glob("*safetensors*")] == ["delta.safetensors"]
 
 
+def test_a_whole_save_folds_in_an_attached_lora(published, tmp_path):
+    tuned = with_lora(published)
+    tuned.get_base_model().save_pretrained(tmp_path / "whole")
+    assert numbers(OpenJevModel.from_pretrained(tmp_path / "whole")) == close(tuned)
+
+
+def test_a_model_is_never_saved_over_its_backbone_or_mixed_with_an_adapter(published, tmp_path):
+    with pytest.raises(ValueError, match="own backbone"):
+        published.save_pretrained(tmp_path / "backbone", thin=True)
+    published.save_pretrained(tmp_path / "model")
+    tuned = with_lora(published)
+    tuned.save_pretrained(tmp_path / "model")
+    with pytest.raises(ValueError, match="holds a model and an adapter"):
+        openjev.load(tmp_path / "model")
+    with pytest.raises(ValueError, match="holds a PEFT adapter"):
+        tuned.merge_and_unload().save_pretrained(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [("deberta-v2", "branch"), ("qwen3_5_text", "branch"), ("modernbert", "marker"), ("llama", "joint")],
+    ids=str,
+)
+def test_a_model_offloaded_to_disk_gives_the_same_numbers(kind, tmp_path):
+    model = tiny.model(*kind)
+    model.save_pretrained(tmp_path / "model")
+    places = {"backbone": "disk", "decision_head": "disk"}
+    offloaded = OpenJevModel.from_pretrained(tmp_path / "model", device_map=places, offload_folder=tmp_path / "off")
+    assert numbers(offloaded) == close(model)
+
+
+def test_added_tokens_are_used_at_once_and_after_loading(tmp_path):
+    model = tiny.model()
+    before = numbers(model)
+    model.tokenizer.add_tokens(["should handle"])
+    model.resize_token_embeddings(600, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    assert close(OpenJevModel.from_pretrained(tmp_path)) == numbers(model) != before
+
+
+def test_a_misspelt_setting_and_a_bare_backbone_are_refused(published, tmp_path):
+    with pytest.raises(TypeError, match="max_branch_token"):
+        tiny.model(max_branch_token=5)
+    with pytest.raises(ValueError, match="from_backbone"):
+        OpenJevModel.from_pretrained(tmp_path / "backbone")
+
+
 def test_saving_never_writes_through_a_link(tmp_path):
     (tmp_path / "source.py").write_text("mine")
     (tmp_path / "model").mkdir()

@@ -4,6 +4,7 @@ import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+import openjev
 from openjev import Choice, Noul, OpenJevTokenizer, RequestError, Score
 from openjev.answers_openjev import CONFIDENCES
 from openjev.packing_openjev import Batch
@@ -183,6 +185,15 @@ def test_a_bad_request_gets_one_clear_error_before_any_model_work(llama, monkeyp
         llama.decide(state, {"q": question})
     with pytest.raises(RequestError, match=f"^row 1: {message}"):
         llama.decide_batch([tiny.REQUEST, {"state": state, "questions": {"q": question}}])
+
+
+def test_numpy_numbers_in_a_state_read_as_plain_ones(llama):
+    state = {"count": np.int64(3), "share": np.float32(0.5), "paid": np.True_}
+    assert llama.decide(state, tiny.QUESTIONS) == llama.decide({"count": 3, "share": 0.5, "paid": True}, tiny.QUESTIONS)
+
+
+def test_the_pipeline_takes_a_loaded_model(llama):
+    assert openjev.DecisionPipeline(llama)(tiny.REQUEST) == llama.decide(**tiny.REQUEST)
 
 
 def test_json_with_a_repeated_option_is_refused():
