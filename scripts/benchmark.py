@@ -34,7 +34,7 @@ class Suite(NamedTuple):
 def nli_suite(device: torch.device, dtype: torch.dtype) -> Suite:
     """The shipped model's backbone, in both families that it suits."""
     ours = {family: models.random_model(models.NLI, family, device, dtype) for family in ("branch", "entailment")}
-    return Suite(ours, {"zero-shot pipeline": peers.zero_shot(ours["entailment"])})
+    return Suite(ours, {"zero-shot-pipeline": peers.zero_shot(ours["entailment"])})
 
 
 def laya_suite(device: torch.device, dtype: torch.dtype) -> Suite:
@@ -48,19 +48,19 @@ def laya_suite(device: torch.device, dtype: torch.dtype) -> Suite:
         export_laya(model, folder)
         ours = {"marker": openjev.load(folder, device=device, dtype=dtype)}
         ours["branch"] = models.random_model(models.NLI, "branch", device, dtype)
-        return Suite(ours, {"laya package": peers.laya_package(folder, device)})
+        return Suite(ours, {"laya-package": peers.laya_package(folder, device)})
 
 
 def qwen_suite(device: torch.device, dtype: torch.dtype) -> Suite:
     """The shape of OpenJev-4B on a GPU, and 0.5B on a CPU."""
     model = models.random_qwen(*(("0.5B", device, dtype) if device.type == "cpu" else ("4B", device, torch.bfloat16)))
-    others = {"row per option": peers.row_per_option(model), "forked cache": peers.forked_cache(model)}
+    others = {"row-per-option": peers.row_per_option(model), "forked-cache": peers.forked_cache(model)}
     return Suite({"branch": model}, others)
 
 
 def readout_suite(device: torch.device, dtype: torch.dtype) -> Suite:
     decide = transformers.pipeline("decision", models.CHAT, device=device, dtype=dtype)
-    return Suite({"readout": openjev.load(models.CHAT, device=device, dtype=dtype)}, {"decision pipeline": decide})
+    return Suite({"readout": openjev.load(models.CHAT, device=device, dtype=dtype)}, {"decision-pipeline": decide})
 
 
 SUITES: dict[str, Callable[[torch.device, torch.dtype], Suite]] = {

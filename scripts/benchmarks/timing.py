@@ -17,7 +17,7 @@ from .peers import Runtime
 from .workloads import Requests, Workload
 
 MIN_REPEATS, MAX_REPEATS = 3, 300
-WARM_UP_SECONDS, MAX_WARM_UPS = 1.0, 8
+GPU_WARM_UPS, WARM_UP_REQUESTS = 4, 50  # A GPU compiles kernels at first, and captures a shape on its third sighting.
 
 
 def seconds(work: Callable[..., Any], *arguments: Any) -> float:
@@ -31,11 +31,8 @@ def seconds(work: Callable[..., Any], *arguments: Any) -> float:
 def compare(runtimes: Mapping[str, Runtime], workload: Workload, budget: float) -> dict[str, dict[str, float]]:
     """Give each runtime the same fresh requests in turn, for about `budget` seconds in all."""
     for runtime in runtimes.values():
-        runtime(workload()[:100])  # The first call may compile kernels, so it does not count towards the warm-up.
-        spent = 0.0
-        for _ in range(MAX_WARM_UPS):
-            if (spent := spent + seconds(runtime, workload()[:100])) > WARM_UP_SECONDS:
-                break
+        for _ in range(GPU_WARM_UPS if torch.cuda.is_available() else 1):
+            runtime(workload()[:WARM_UP_REQUESTS])
     times: dict[str, list[float]] = {name: [] for name in runtimes}
     deadline = time.perf_counter() + budget
     for repeat in range(MAX_REPEATS):
