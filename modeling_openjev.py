@@ -38,7 +38,7 @@ from .checkpoints_openjev import (
 )
 from .configuration_openjev import OpenJevConfig
 from .deciding_openjev import DecisionMixin
-from .families_openjev import adapt, family_named
+from .families_openjev import VISION_LANGUAGE_MODEL, adapt, family_named
 from .graphs_openjev import Graphs, round_up
 from .inputs_openjev import Inputs, flatten, plan_inputs, unflatten
 from .layouts_openjev import Layout
@@ -191,8 +191,11 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
             source = {"revision": base["revision"], "trust_remote_code": False, **hub}
             text_config = AutoConfig.from_pretrained(backbone, **source)
             tokenizer = tokenizer or AutoTokenizer.from_pretrained(backbone, **source)
+        backbone_class = family_named(family).backbone_class(text_config)
+        if text_config.model_type == "qwen3_5" and backbone_class != VISION_LANGUAGE_MODEL:
+            text_config = text_config.get_text_config()  # Its vision tower would never run.
         defaults: dict[str, Any] = {
-            "backbone_class": family_named(family).backbone_class(text_config),
+            "backbone_class": backbone_class,
             "max_branch_tokens": _longest_input(text_config, tokenizer),
         }
         config = OpenJevConfig(text_config, family, **defaults | settings)

@@ -14,7 +14,8 @@ def best_device() -> torch.device:
 
 
 def cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
+    """Whether the processor multiplies bfloat16 natively, and torch is set to use its widest instructions."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 
 
 def best_dtype(config: OpenJevConfig, device: torch.device) -> torch.dtype:

@@ -78,7 +78,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--skip", nargs="+", default=[], metavar="RUNTIME", help="runtimes to leave out")
     parser.add_argument("--data", type=Path, help="a folder of .jsonl.gz requests, for the bulk workload")
     parser.add_argument("--bulk-size", type=int, default=2000)
-    parser.add_argument("--seconds", type=float, default=10, help="for each workload, beyond three repeats")
+    parser.add_argument("--repeats", type=int, default=3, help="the fewest for each workload")
+    parser.add_argument("--seconds", type=float, default=10, help="repeat each workload for about this long")
     parser.add_argument("--output", type=Path, help="a JSON Lines file to append the figures to")
     arguments = parser.parse_args(argv)
     if "bulk" in arguments.workloads and not arguments.data:
@@ -98,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ours = {key: partial(model.decide_batch, truncate=True, progress=False) for key, model in suite.ours.items()}
         runtimes = {key: run for key, run in {**ours, **suite.peers}.items() if key not in arguments.skip}
         for workload in arguments.workloads:
-            figures: dict[str, Any] = compare(runtimes, workloads[workload], arguments.seconds)
+            figures: dict[str, Any] = compare(runtimes, workloads[workload], arguments.repeats, arguments.seconds)
             for key in figures.keys() & ours:
                 figures[key]["floor_ms"] = floor_ms(suite.ours[key], workloads[workload]())
             show(f"{name}, {workload}", figures)

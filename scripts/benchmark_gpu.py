@@ -63,9 +63,9 @@ def precision(data: Path) -> dict[str, Any]:
 def timings(data: Path) -> list[Any]:
     runs = [
         "nli --workloads short multi wide long --skip entailment --seconds 2",
-        "laya --workloads short multi wide bulk --seconds 2",
+        "laya --workloads short multi wide bulk --repeats 2 --seconds 2",
         "qwen --workloads short multi --seconds 3",
-        "qwen --workloads bulk --skip row-per-option forked-cache --seconds 0",
+        "qwen --workloads bulk --skip row-per-option forked-cache --repeats 2 --seconds 0",
     ]
     with tempfile.NamedTemporaryFile("r") as file:
         for run in runs:

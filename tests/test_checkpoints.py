@@ -12,9 +12,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 import openjev
-from openjev import OpenJevModel
+from openjev import OpenJevModel, precision_openjev
 
 ROOT = Path(__file__).parent.parent
+RELEASED = ROOT / "tests/goldens/format-1"  # Never regenerate these: every release must open them as they are.
 # Remote code may count on none of these.
 OPTIONAL = ("openjev", "peft", "accelerate", "datasets", "evaluate", "scipy", "sklearn", "PIL")
 
@@ -214,6 +215,29 @@ def test_saving_never_writes_through_a_link(tmp_path):
     (tmp_path / "model/modeling_openjev.py").symlink_to(tmp_path / "source.py")
     tiny.model().save_pretrained(tmp_path / "model")
     assert (tmp_path / "source.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", sorted(json.loads((RELEASED / "answers.json").read_text())))
+def test_checkpoints_of_format_1_give_the_answers_that_they_gave_when_saved(name, monkeypatch):
+    monkeypatch.chdir(RELEASED)  # The thin one names its backbone by a relative path.
+    saved = json.loads(Path("answers.json").read_text())[name]
+    answers = openjev.load(name).decide(**saved["request"])
+    assert tiny.probabilities(answers) == pytest.approx(tiny.probabilities(saved["answers"]), abs=1e-5)
+    assert [set(answer) for answer in answers.values()] == [set(answer) for answer in saved["answers"].values()]
+
+
+def test_a_vision_language_checkpoint_gives_only_its_text_tower_to_a_family_that_reads_no_images():
+    folder = ROOT / "tests/goldens/joint-head/checkpoint"
+    ours = OpenJevModel.from_backbone(folder).backbone.state_dict()
+    torch.testing.assert_close(ours, AutoModel.from_pretrained(folder, dtype="float32").language_model.state_dict())
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_cpu_gets_bfloat16_only_if_it_has_it(native, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision_openjev, "cpu_has_bfloat16", lambda: native)
+    tiny.model().half().save_pretrained(tmp_path)
+    assert openjev.load(tmp_path, device="cpu").backbone.dtype == expected
+    assert AutoModel.from_pretrained(tmp_path).backbone.dtype == torch.float32
 
 
 def test_a_newer_format_is_refused(tmp_path):

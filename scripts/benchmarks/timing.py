@@ -14,9 +14,9 @@ from openjev import OpenJevModel
 from openjev.questions_openjev import parse_request
 
 from .peers import Runtime
-from .workloads import Requests, Workload
+from .workloads import WORKLOADS, Requests, Workload
 
-MIN_REPEATS, MAX_REPEATS = 3, 300
+MAX_REPEATS = 300
 GPU_WARM_UPS, WARM_UP_REQUESTS = 4, 50  # A GPU compiles kernels at first, and captures a shape on its third sighting.
 
 
@@ -28,15 +28,18 @@ def seconds(work: Callable[..., Any], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
-def compare(runtimes: Mapping[str, Runtime], workload: Workload, budget: float) -> dict[str, dict[str, float]]:
-    """Give each runtime the same fresh requests in turn, for about `budget` seconds in all."""
+def compare(
+    runtimes: Mapping[str, Runtime], workload: Workload, repeats: int, budget: float
+) -> dict[str, dict[str, float]]:
+    """Give each runtime the same fresh requests in turn: `repeats` times, and more within `budget` seconds."""
     for runtime in runtimes.values():
-        for _ in range(GPU_WARM_UPS if torch.cuda.is_available() else 1):
+        runtime(WORKLOADS["short"]())
+        for _ in range(GPU_WARM_UPS if torch.cuda.is_available() else 0):
             runtime(workload()[:WARM_UP_REQUESTS])
     times: dict[str, list[float]] = {name: [] for name in runtimes}
     deadline = time.perf_counter() + budget
     for repeat in range(MAX_REPEATS):
-        if repeat >= MIN_REPEATS and time.perf_counter() > deadline:
+        if repeat >= repeats and time.perf_counter() > deadline:
             break
         requests = workload()
         for name, runtime in runtimes.items():
