@@ -216,7 +216,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         """Load a whole or a thin checkpoint, with its tokenizer. Takes the usual arguments of Transformers."""
         name = pretrained_model_name_or_path
         hub: dict[str, Any] = {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
-        place = {**hub, **{key: kwargs[key] for key in ("revision", "subfolder") if key in kwargs}}
+        place: dict[str, Any] = {key: kwargs[key] for key in (*hub, "revision", "subfolder") if key in kwargs}
         dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
         adapter = dict(kwargs.pop("adapter_kwargs", None) or {})  # AutoModel's note that it was given a PEFT folder.
         adapter_name = kwargs.pop("adapter_name", None)
@@ -307,7 +307,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         if push:
             name, private = upload.pop("repo_id", Path(save_directory).resolve().name), upload.pop("private", None)
             repo_id = create_repo(name, private=private, token=upload.get("token"), exist_ok=True).repo_id
-            upload_folder(repo_id=repo_id, folder_path=save_directory, allow_patterns=saved, **upload)
+            upload_folder(repo_id=repo_id, folder_path=Path(save_directory), allow_patterns=saved, **upload)
 
 
 def _holds(name: str | os.PathLike[str], file: str, place: dict[str, Any]) -> bool:

@@ -96,7 +96,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     for name in arguments.suites:
         suite = SUITES[name](device, dtype)
-        ours = {key: partial(model.decide_batch, truncate=True, progress=False) for key, model in suite.ours.items()}
+        ours: dict[str, peers.Runtime] = {
+            key: partial(model.decide_batch, truncate=True, progress=False) for key, model in suite.ours.items()
+        }
         runtimes = {key: run for key, run in {**ours, **suite.peers}.items() if key not in arguments.skip}
         for workload in arguments.workloads:
             figures: dict[str, Any] = compare(runtimes, workloads[workload], arguments.repeats, arguments.seconds)
