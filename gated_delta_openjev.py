@@ -20,7 +20,7 @@ from .attention_openjev import Array, Tile, TreeAttention, pad_rows
 from .backbones_openjev import AttentionStack, weight_of
 from .graphs_openjev import GRAPH_TOKENS
 from .inputs_openjev import Forest, Pack
-from .kernels_openjev import convolve
+from .kernels_openjev import can_fuse, convolve
 
 CHUNK = 64
 
@@ -63,11 +63,7 @@ class GatedDeltaStack(AttentionStack):
         while len(history) < self.stack.config.linear_conv_kernel_dim:
             history.insert(0, previous[history[0]])
 
-        half_on_gpu = self.backbone.device.type == "cuda" and self.backbone.dtype != torch.float32
-        # Small passes run as CUDA graphs, which cannot hold fla's kernels.
-        # Training keeps to plain torch: fla refuses its backward pass on Hopper GPUs under common Triton releases.
-        suits_fla = half_on_gpu and count > GRAPH_TOKENS and not torch.is_grad_enabled()
-        fla = suits_fla and is_flash_linear_attention_available()
+        fla = self._suits_fla(count)
         runs, waves = _schedule(forest, chunked=not fla)
         padded = None if fla else pad_rows(runs, CHUNK)
         order = np.concatenate(runs) if padded is None else padded.ravel()
@@ -75,6 +71,12 @@ class GatedDeltaStack(AttentionStack):
         rows[order] = np.arange(len(order))
         chunks = None if fla else Tile(padded, padded, np.array([len(run) for run in runs]), 0)
         return Schedule(np.stack(history[:-1]), order, rows, waves, chunks)
+
+    def _suits_fla(self, tokens: int) -> bool:
+        """Not for a small pass, as a CUDA graph cannot hold fla's kernels, nor for training, as fla refuses its
+        backward pass on Hopper GPUs under common releases of Triton."""
+        large_and_half = tokens > GRAPH_TOKENS and self.backbone.dtype != torch.float32
+        return large_and_half and can_fuse(self.backbone.device) and is_flash_linear_attention_available()
 
     def arguments(self, pack: Pack) -> dict[str, Any]:
         masks = {"full_attention": None, "linear_attention": None}

@@ -1,11 +1,16 @@
 """One contract for every backbone: the packed pass equals one row per branch."""
 
+import sys
+from itertools import pairwise
+from types import SimpleNamespace
+
 import numpy as np
 import oracle
 import pytest
 import tiny
 import torch
 from transformers import AutoModelForSequenceClassification
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule as recurrence
 
 from openjev import attention_openjev
 from openjev.architectures_openjev import ADAPTERS
@@ -64,6 +69,25 @@ def test_gated_delta_with_segments_shorter_than_the_convolution_and_longer_than_
     stems = [segment(root) for root in (segment(), segment(), segment()) for _ in range(2)]
     readings = [Reading("choice", stem.span(-1), [segment(stem).span(-1) for _ in range(3)]) for stem in stems]
     assert_equals_oracle(tiny.model("qwen3_5_text"), readings)
+
+
+def test_the_schedule_for_fla_carries_each_state_to_its_children(monkeypatch):
+    def rule(*tensors, initial_state, output_final_state, cu_seqlens, **options):
+        """fla's interface, on Transformers' token-by-token recurrence."""
+        results = []
+        for index, (start, stop) in enumerate(pairwise(cu_seqlens)):
+            query, key, *rest = (tensor[:, start:stop] for tensor in tensors)
+            state = None if initial_state is None else initial_state[index, None]
+            query, key = query.repeat_interleave(2, dim=2), key.repeat_interleave(2, dim=2)
+            results.append(recurrence(query, key, *rest, initial_state=state, output_final_state=True, **options))
+        outputs, states = zip(*results, strict=True)
+        return torch.cat(outputs, dim=1), torch.cat(states) if output_final_state else None
+
+    model = tiny.model("qwen3_5_text")
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=rule))
+    monkeypatch.setattr(type(model.runner), "_suits_fla", lambda *arguments: True)
+    monkeypatch.setattr("openjev.gated_delta_openjev.TreeRecurrence._by_chunks", None)
+    assert_equals_oracle(model, readings_of(model, tiny.REQUEST, OTHER))
 
 
 def test_deberta_with_its_own_position_projections_and_absolute_positions():
