@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -30,7 +31,9 @@ def _triton_works() -> bool:
 
 
 def can_fuse(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.is_grad_enabled() and _triton_works()
+    """Off unless asked for, since these kernels have run only in Triton's interpreter and never on a GPU."""
+    wanted = os.environ.get("OPENJEV_KERNELS") == "1"
+    return wanted and device.type == "cuda" and not torch.is_grad_enabled() and _triton_works()
 
 
 @cache

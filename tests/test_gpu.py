@@ -25,6 +25,11 @@ KINDS = [(name, "branch") for name in BACKBONES] + [
 REQUESTS = [{"state": "~" * length, "questions": tiny.QUESTIONS} for length in (1, 2, 3, 4, 5, 6, 253, 254, 255)]
 
 
+@pytest.fixture(autouse=True, params=["0", "1"], ids=["plain", "kernels"])
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("OPENJEV_KERNELS", request.param)
+
+
 def numbers(batch):
     return [p for answers in batch for p in tiny.probabilities(answers)]
 
@@ -94,6 +99,7 @@ def test_the_default_on_a_gpu_is_float16_with_a_float32_head(tmp_path):
 
 
 @pytest.mark.skipif(not is_flash_linear_attention_available(), reason="needs fla")
+@pytest.mark.parametrize("kernels", ["1"], indirect=True)
 def test_fla_equals_the_plain_recurrence(monkeypatch):
     model = tiny.model(tiny.backbone_config("qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128))
     expected = one_by_one(model)
