@@ -8,44 +8,32 @@ import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate import PartialState
-from safetensors.torch import save_file
-from transformers import set_seed
 
 from .. import __version__
-from ..checkpoints_openjev import read_weights, refuse_mismatch, staged
+from ..checkpoints_openjev import staged
 from ..data.examples import Example
-from ..data.files import atomic_write
-from ..evaluation import calibrate, compute_metrics, evaluate
+from ..data.files import write_json
+from ..evaluation import calibrate, evaluate
 from ..loading import load
-from .arguments import DecisionTrainingArguments
 from .callback import ReinforceCallback
 from .card import describe_targets, describe_update, model_card
 from .collator import DecisionCollator
-from .parameters import make_trainable, save_standalone
-from .progress import last_checkpoint
+from .parameters import save_standalone
 from .recipe import Recipe
 from .rows import Subset, joined
 from .splits import Splits, split_examples
+from .stages import Stage, model_after, run_stage
 from .teaching import teach
-from .trainer import DecisionTrainer
 
 WORK_FOLDER = "unfinished-run"
-TRAINED_NAME, STAGE_NAME = "trained.safetensors", "stage.json"
 METRICS = ("accuracy", "brier", "log_loss", "ece")
 # Held-out rows are scored on all their options, which for a long list would outlast the training.
 HELD_OUT_ROWS, HELD_OUT_OPTIONS_ON_CPU = 2000, 12_000
-
-
-class Stage(NamedTuple):
-    name: str
-    rows: Sequence[Example]
-    args: DecisionTrainingArguments
-    callback: ReinforceCallback | None = None
 
 
 def train(
@@ -80,33 +68,23 @@ def train(
     processes.wait_for_everyone()
     if processes.is_main_process and not resuming:
         shutil.rmtree(work, ignore_errors=True)
-        _write_json(work / "run.json", {"identity": identity, "before": scores(model)})
+        write_json(work / "run.json", {"identity": identity, "before": scores(model)})
     processes.wait_for_everyone()
     before = json.loads((work / "run.json").read_text())["before"]
     if resuming:
         report(f"resuming the run in {work}")
     report(_accuracy("before", before))
 
-    def model_after(done: list[Stage]) -> Any:
-        """Each stage starts from plain weights, free of the last one's shards, wrappers and optimiser."""
-        fresh = recipe.starting_model()
-        set_seed(stages[0].args.seed)
-        fresh = make_trainable(fresh, stages[0].args)
-        if done:
-            path = Path(done[-1].args.output_dir, TRAINED_NAME)
-            refuse_mismatch(path, {"unexpected_keys": fresh.load_state_dict(read_weights(path), strict=False)[1]})
-        return fresh
-
     del model
     for index, stage in enumerate(stages):
-        if not Path(stage.args.output_dir, STAGE_NAME).exists():
+        if stage.record is None:
             report(f"{stage.name} stage: {len(stage.rows):,} rows")
-            _run_stage(model_after(stages[:index]), stage, splits.selection)
+            run_stage(model_after(recipe, stages[0].args, stages[:index]), stage, splits.selection)
     processes.destroy_process_group()
     if not processes.is_main_process:
         return None
 
-    model = model_after(stages).to(device).eval()
+    model = model_after(recipe, stages[0].args, stages).to(device).eval()
     model.config.calibration = {}
     if splits.calibration:
         report("calibrating")
@@ -127,14 +105,14 @@ def train(
         "split_by": recipe.split_by,
         "seed": stages[0].args.seed,
         "split_seed": recipe.split_seed,
-        "stages": [json.loads(Path(stage.args.output_dir, STAGE_NAME).read_text()) for stage in stages],
+        "stages": [stage.record for stage in stages],
         "before": before,
         "after": after,
     }
     with staged(output) as folder:
         save_standalone(model.cpu(), folder, recipe.save_dtype)
         (folder / "README.md").write_text(model_card(results), encoding="utf-8")
-        _write_json(folder / "training.json", results)
+        write_json(folder / "training.json", results)
     (output / "adapter_config.json").unlink(missing_ok=True)  # An earlier adapter would be loaded in its place.
     shutil.rmtree(work)
     return results
@@ -189,31 +167,6 @@ def _plan(
     return splits, stages
 
 
-def _run_stage(model: Any, stage: Stage, selection: Sequence[Example]) -> None:
-    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    callbacks = [stage.callback] if stage.callback else []
-    trainer = DecisionTrainer(
-        model, stage.args, stage.rows, selection or None, callbacks=callbacks, compute_metrics=compute_metrics
-    )
-    trainer.train(last_checkpoint(stage.args.output_dir))
-    weights = trainer.accelerator.get_state_dict(trainer.model)
-    if trainer.args.should_save:
-        if not all(weights[name].isfinite().all() for name in trained):
-            raise FloatingPointError("training diverged; lower training.learning_rate, or use bf16 in place of fp16")
-        with atomic_write(Path(stage.args.output_dir, TRAINED_NAME)) as path:
-            save_file({name: weights[name].cpu().contiguous() for name in trained}, path)
-        record = {
-            "name": stage.name,
-            "loss": repr(trainer.objective),
-            "rows": len(trainer.train_dataset),
-            "steps": trainer.state.global_step,
-            "batch": trainer.get_total_train_batch_size(stage.args),
-            "learning_rate": stage.args.learning_rate,
-        }
-        _write_json(Path(stage.args.output_dir, STAGE_NAME), record)
-    trainer.accelerator.wait_for_everyone()
-
-
 def _identity(recipe: Recipe, examples: Sequence[Example], rl_examples: Sequence[Example] | None) -> str:
     """A digest of the settings and the data, which tells whether an unfinished run is this one."""
     digest = hashlib.sha256(json.dumps([asdict(recipe), len(examples)], sort_keys=True, default=str).encode())
@@ -251,8 +204,3 @@ def _public_name(name: str | None) -> str | None:
 def _public_backbone(model: Any) -> dict[str, Any] | None:
     source = model.config.base_checkpoint
     return source and source | {"name": _public_name(source["name"])}
-
-
-def _write_json(path: Path, content: Any) -> None:
-    with atomic_write(path) as temporary:
-        temporary.write_text(json.dumps(content, indent=2) + "\n")

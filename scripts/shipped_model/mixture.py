@@ -1,0 +1,97 @@
+"""The rows that the shipped model learns from: real sources and generated ones, mixed, and those kept apart."""
+
+from __future__ import annotations
+
+import gzip
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from .forms import vary
+from .generators import Row, generate
+from .generators.asking import Draw
+
+Part = Literal["train", "selection", "calibration"]
+Sources = Mapping[str, list[Row]]
+
+GENERATED_SHARE = 0.22
+HELD_OUT_SHARE = 0.04  # of each source, for selection and again for calibration
+# Each of 77 fine distinctions needs its own examples.
+EMPHASIS = {"banking77": 3.5}
+LONGEST_LIST = 6
+
+
+def read_sources(folder: Path) -> dict[str, list[Row]]:
+    """The rows of each `NAME.jsonl.gz` in a folder."""
+    sources = {}
+    for path in sorted(folder.glob("*.jsonl.gz")):
+        with gzip.open(path, "rt", encoding="utf-8") as file:
+            sources[path.name.removesuffix(".jsonl.gz")] = list(map(json.loads, file))
+    if not sources:
+        raise FileNotFoundError(f"{folder} holds no .jsonl.gz file")
+    return sources
+
+
+def part_of(row: Row) -> Part:
+    """Decided by the state alone, so that rows which share one stay together."""
+    digest = hashlib.sha256(json.dumps(row["state"], sort_keys=True).encode()).digest()
+    place = int.from_bytes(digest[:8]) / 2**64
+    return "selection" if place < HELD_OUT_SHARE else "calibration" if place < 2 * HELD_OUT_SHARE else "train"
+
+
+def only(part: Part, sources: Sources) -> dict[str, list[Row]]:
+    return {name: [row for row in rows if part_of(row) == part] for name, rows in sources.items()}
+
+
+def sample(sources: Sources, each: int, seed: int = 0) -> list[Row]:
+    """Up to `each` rows of every source. A larger sample holds a smaller one."""
+    return [row for name, rows in sources.items() for row in Draw(f"sample-{name}-{seed}").mixed(rows)[:each]]
+
+
+def generated(part: Part, seed: int = 0) -> Iterator[Row]:
+    return (row for row in generate("train", 10**9, seed) if part_of(row) == part)
+
+
+def mixture(sources: Sources, seed: int = 0) -> Iterator[Row]:
+    """Training rows without end, in varied forms. A source repeats a row only once it has given all the others."""
+    draw = Draw(f"mixture-{seed}")
+    pools = {name: pool for name, pool in only("train", sources).items() if pool}
+    streams = [_shuffled_for_ever(pool, draw) for pool in pools.values()]
+    # Time goes by the token, so a source of long rows gives fewer.
+    weights = [EMPHASIS.get(name, 1) * math.sqrt(len(pool) / _mean_size(pool)) for name, pool in pools.items()]
+    made = generated("train", seed)
+    while True:
+        yield next(made) if draw.chance(GENERATED_SHARE) else vary(next(draw.choices(streams, weights)[0]), draw)
+
+
+def kept_apart(part: Part, sources: Sources, each: int) -> list[Row]:
+    """Up to `each` rows of every source, and generated rows in their usual share."""
+    real = sample(only(part, sources), each)
+    return real + list(islice(generated(part), round(len(real) * GENERATED_SHARE / (1 - GENERATED_SHARE))))
+
+
+def shortened(row: Row, draw: Draw) -> Row:
+    """The row with each long list cut to its answer and some others, for stages that score every option."""
+    questions = dict(row["questions"])
+    for key, question in row["questions"].items():
+        options = question.get("criteria")
+        if question["type"] == "choice" and len(options) > LONGEST_LIST and key not in (row.get("targets") or {}):
+            others = [name for name in options if name != row["answers"][key]]
+            kept = {row["answers"][key], *draw.sample(others, LONGEST_LIST - 1)}
+            questions[key] = question | {"criteria": {name: options[name] for name in options if name in kept}}
+    return row | {"questions": questions}
+
+
+def _shuffled_for_ever(rows: list[Row], draw: Draw) -> Iterator[Row]:
+    while True:
+        yield from draw.mixed(rows)
+
+
+def _mean_size(rows: list[Row]) -> float:
+    """In characters, as trained on."""
+    some, draw = rows[:: max(1, len(rows) // 200)], Draw("size")
+    return sum(len(json.dumps([row["state"], shortened(row, draw)["questions"]])) for row in some) / len(some)

@@ -1,0 +1,116 @@
+"""Train the shipped model from a data folder. Run it again to resume."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from openjev import OpenJevModel
+from openjev.data import Example, read_examples
+from openjev.data.files import read_json, write_json
+from openjev.evaluation import calibrate, evaluate
+from openjev.training import DecisionTrainingArguments, ReinforceCallback
+from openjev.training.parameters import save_standalone
+from openjev.training.recipe import SMALL_HEAD, TRAINING, Recipe, parse_yaml
+from openjev.training.stages import Stage, model_after, run_stage
+
+from .generators import Row
+from .generators.asking import Draw
+from .mixture import Sources, kept_apart, mixture, read_sources, shortened
+
+BACKBONE, REVISION = "cross-encoder/nli-deberta-v3-base", "6c749ce3425cd33b46d187e45b92bbf96ee12ec7"
+MAX_BRANCH_TOKENS = 4096 + 512
+# Rows in each round of cross-entropy. Every round takes new rows, and lowers its learning rate to zero.
+ROUNDS = (640,)
+SETTINGS = TRAINING | {"learning_rate": 5e-4, "warmup_steps": 0.03, "disable_tqdm": True}
+LAST_STAGE_ROWS, LAST_STAGE_RATE_SHARE = 640, 0.1
+# The rule: of these two, ship the one with the lower log loss on the selection rows.
+LAST_STAGES = {"reinforcement": "reinforce", "control": "log"}
+SELECTION_ROWS, CALIBRATION_ROWS = 20, 40  # of each source
+
+
+class ShippedRecipe(Recipe):
+    def starting_model(self) -> OpenJevModel:
+        torch.manual_seed(0)
+        settings = {"head": SMALL_HEAD, "max_branch_tokens": MAX_BRANCH_TOKENS}
+        return OpenJevModel.from_backbone(str(self.model), "branch", revision=self.revision, **settings)
+
+
+def plan(
+    sources: Sources, work: Path, rounds: Sequence[int], last_rows: int, settings: dict[str, Any]
+) -> tuple[list[Stage], list[Stage]]:
+    """The rounds of cross-entropy, and the two stages that compete to follow them."""
+
+    def arguments(name: str, **changes: Any) -> DecisionTrainingArguments:
+        return DecisionTrainingArguments(str(work / name), num_train_epochs=1, **settings | changes)
+
+    stream = mixture(sources)
+    rows = [list(islice(stream, size)) for size in rounds]
+    names = [f"round-{number + 1}" for number in range(len(rounds))]
+    supervised = [Stage(name, read_examples(own), arguments(name)) for name, own in zip(names, rows, strict=True)]
+
+    new, replay = short_examples(list(islice(stream, last_rows))), short_examples(rows[-1][:last_rows])
+    rates = {key: LAST_STAGE_RATE_SHARE * settings[key] for key in ("learning_rate", "head_learning_rate")}
+    rivals = [
+        Stage(name, new, arguments(name, **rates), ReinforceCallback(objective, replay=replay))
+        for name, objective in LAST_STAGES.items()
+    ]
+    return supervised, rivals
+
+
+def short_examples(rows: list[Row]) -> Sequence[Example]:
+    draw = Draw("shortened")
+    return read_examples([shortened(row, draw) for row in rows])
+
+
+def merged(recipe: Recipe, done: Sequence[Stage]) -> OpenJevModel:
+    return model_after(recipe, done[0].args, done).merge_and_unload().to(done[0].args.device).eval()
+
+
+def complete(recipe: Recipe, stages: Sequence[Stage], selection: Sequence[Example]) -> dict[str, Any]:
+    """Run the last of the stages and score it, unless that is done already."""
+    *done, stage = stages
+    if stage.record is None:
+        run_stage(model_after(recipe, stage.args, done), stage)
+    if not (path := Path(stage.args.output_dir, "selection.json")).exists():
+        write_json(path, evaluate(merged(recipe, stages), selection))
+    scores = {name: read_json(path)[name] for name in ("accuracy", "log_loss", "brier", "ece", "questions")}
+    print(stage.name, scores, flush=True)
+    return {**(stage.record or {}), "selection": scores}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder whose train/ has a NAME.jsonl.gz for each source")
+    parser.add_argument("--work", type=Path, required=True, help="the folder for checkpoints")
+    parser.add_argument("--output", type=Path, help="where to save the model; without it only the rounds are run")
+    parser.add_argument("--rounds", type=int, nargs="+", default=ROUNDS, help="rows in each round")
+    parser.add_argument("--last-rows", type=int, default=LAST_STAGE_ROWS, help="new rows in the last stage")
+    parser.add_argument("--backbone", help="another NLI model to start from")
+    parser.add_argument("--set", default="{}", help="training arguments, such as '{frozen_layers: 6}'")
+    arguments = parser.parse_args(argv)
+
+    recipe = ShippedRecipe(arguments.backbone) if arguments.backbone else ShippedRecipe(BACKBONE, revision=REVISION)
+    sources, settings = read_sources(arguments.data / "train"), SETTINGS | parse_yaml(arguments.set, "--set")
+    rounds, rivals = plan(sources, arguments.work, arguments.rounds, arguments.last_rows, settings)
+    selection = short_examples(kept_apart("selection", sources, SELECTION_ROWS))
+    records = [complete(recipe, rounds[: count + 1], selection) for count in range(len(rounds))]
+    if arguments.output is None:
+        return
+
+    results = {stage.name: complete(recipe, [*rounds, stage], selection) for stage in rivals}
+    best = min(rivals, key=lambda stage: results[stage.name]["selection"]["log_loss"])
+    fitted = calibrate(merged(recipe, [*rounds, best]), kept_apart("calibration", sources, CALIBRATION_ROWS))
+    model = model_after(recipe, best.args, [best])
+    model.config.calibration = fitted["calibration"]
+    save_standalone(model, arguments.output)
+    write_json(arguments.output / "training.json", {"stages": [*records, *results.values()], "shipped": best.name})
+
+
+if __name__ == "__main__":
+    main()
