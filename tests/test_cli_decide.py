@@ -1,12 +1,14 @@
 """`openjev decide` gives what the library gives, for one request and for files of rows."""
 
 import csv
+import gzip
 import io
 import json
 import os
 import socket
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ import tiny
 import openjev
 from openjev.bulk import job
 from openjev.cli import main
-from openjev.cli.commands import decide
+from openjev.cli.commands import decide, train
 from openjev.data.sources import read_rows
 
 TEXTS = [f"message {number}, " + "very " * (number % 4) + "late" for number in range(10)]
@@ -83,6 +85,40 @@ def test_json_is_the_systemone_response(model, monkeypatch, capsys, arguments, t
     type_in(monkeypatch, typed)
     assert run(*arguments, "--json", "--show-tokens") == 0
     assert json.loads(capsys.readouterr().out) == model.systemone(tiny.REQUEST)
+
+
+def test_a_request_is_one_request_however_its_lines_are_broken(model):
+    request = {"state": {"text": "late"}, "questions": tiny.QUESTIONS}
+    Path("request.json").write_text(json.dumps(request).replace('"state": ', '"state":\n'))
+    assert run("request.json", "--output", "out.json.gz") == 0
+    assert json.loads(gzip.decompress(Path("out.json.gz").read_bytes())) == model.systemone(request)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"text": {"0": "late", "1": "lost"}}, "list of rows"),
+        ({"text": ["late", "lost"], "id": [1, 2]}, "list of rows"),
+        ({"data": [{"text": "late"}]}, "list of rows"),
+        ({"state": "late", "images": 1}, "'images' is of type int"),
+        ({"state": "late", "videos": ["clip"]}, "'videos' are not read"),
+    ],
+)
+def test_json_of_another_shape_is_named(model, capsys, content, message):
+    Path("other.json").write_text(json.dumps(content))
+    assert run("other.json", "--noul", "Is it?") == 1
+    assert message in capsys.readouterr().err
+
+
+def test_settings_are_utf8_whatever_the_encoding_of_the_data(model, capsys):
+    Path("q.json").write_text(json.dumps(tiny.QUESTIONS), encoding="utf-16")
+    assert run(*TABLE) == 1
+    assert capsys.readouterr().err.endswith("q.json is not utf-8 text; save it as UTF-8\n")
+    Path("c.yaml").write_text("instructions: Which café?", encoding="utf-8-sig")
+    arguments = Namespace(config="c.yaml", encoding="cp1252", set=[])
+    assert train.read_settings(arguments) == {"instructions": "Which café?"}
+    with pytest.raises(ValueError, match="label must be text, not 2024"):
+        train.read_settings(Namespace(config=None, set=["label=2024"]))
 
 
 def test_questions_from_flags(model, capsys):

@@ -56,6 +56,20 @@ def test_every_format_gives_the_same_examples(tmp_path, name):
     assert examples[0].targets == ((0.0, 1.0),)
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_json_rows_are_told_by_their_layout(tmp_path, name):
+    rows, path = [{"text": "a stray {", "label": "x"}, {"text": "b", "label": "y"}], tmp_path / name
+    for content in json.dumps(rows), json.dumps(rows, indent=1), "\n" + "\n\n".join(map(json.dumps, rows)):
+        path.write_text(content)
+        assert labelled(read_examples(path)) == [("a stray {", "x"), ("b", "y")]
+
+
+@pytest.mark.parametrize("column", ["text", "label"])
+def test_bytes_are_not_taken_for_text(column):
+    with pytest.raises(ValueError, match="of type bytes"):
+        read_examples([row | {column: row[column].encode()} for row in TABLE])
+
+
 @pytest.mark.parametrize("make", [list, iter, datasets.Dataset.from_list, pandas.DataFrame])
 def test_rows_in_memory(make):
     assert labelled(read_examples(make(TABLE))) == [("late again", "shipping"), ("charged twice", "billing")]

@@ -11,8 +11,9 @@ from ..answers_openjev import Answer
 from ..data.decisions import request_of
 from ..data.files import format_of
 from ..data.rows import Row, check_rows, fold, state_of
+from ..data.sources import JSON_FORMATS
 from ..data.store import on_disk
-from ..data.writing import JSON_FORMATS, Record, check_fits_sheet, check_format, write_records
+from ..data.writing import Record, check_fits_sheet, check_format, write_records
 from ..questions_openjev import Question, Request, RequestError, naming
 from .columns import AnswerColumns, free_name
 from .progress import Progress
@@ -52,7 +53,7 @@ class Job:
         self.output, self.truncate, self.confidence = output, truncate, confidence
         if not self.rows:
             raise ValueError("the input has no rows")
-        if questions is None and "questions" not in self.rows[0].cells:
+        if questions is None and not self.rows[0].has("questions"):
             raise ValueError(NO_QUESTIONS)
         self.columns: set[str] = set()
         check_rows(self.rows, self._check)

@@ -15,7 +15,7 @@ from typing import Any
 import xxhash
 
 from .. import __version__
-from ..data.files import atomic_write
+from ..data.files import write_text
 from ..questions_openjev import Request
 
 
@@ -33,8 +33,8 @@ class Progress:
         return self.folder / f"{digest.hexdigest()}.json"
 
     def save(self, file: Path, answers: Sequence[Any]) -> None:
-        with atomic_write(file) as temporary:
-            temporary.write_text(json.dumps(answers))
+        with write_text(file) as opened:
+            opened.write(json.dumps(answers))
 
     def answers(self, files: Iterable[Path]) -> Iterator[Any]:
         for file in files:

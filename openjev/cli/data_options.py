@@ -17,7 +17,7 @@ def add_source_options(parser: ArgumentParser) -> _ArgumentGroup:
     )
     group.add_argument("--split", help="the split of a dataset or a folder, or the sheet of a workbook")
     group.add_argument("--subset", help="the configuration of a Hub dataset that has several")
-    group.add_argument("--encoding", default=ENCODING, help="of text files, such as cp1252 (default: UTF-8)")
+    group.add_argument("--encoding", default=ENCODING, help="of the data, such as cp1252 (default: UTF-8)")
     return group
 
 

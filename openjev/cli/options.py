@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, _ActionsContainer
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..modeling_openjev import OpenJevModel
 
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def add_repository_options(group: _ActionsContainer) -> None:
+    group.add_argument("--subfolder", help="the model's folder within that repository")
+    group.add_argument("--revision", help="a branch, tag or commit of that repository")
+
 
 def add_model_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", help="a folder or a Hub name (default: the shipped model)")
-    group.add_argument("--subfolder", help="the model's folder within that repository")
-    group.add_argument("--revision", help="a branch, tag or commit of that repository")
+    add_repository_options(group)
     group.add_argument("--device", help="such as cpu or cuda:1 (default: the best one)")
-    group.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the best for the device")
+    group.add_argument("--dtype", choices=DTYPES, help="default: the best for the device")
 
 
 def load_model(arguments: Namespace) -> OpenJevModel:

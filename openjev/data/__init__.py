@@ -1,6 +1,7 @@
-"""Reading tables and labelled examples."""
+"""Reading labelled examples, and writing tables."""
 
 from .examples import Example
 from .reading import read_examples
+from .writing import write_rows
 
-__all__ = ["Example", "read_examples"]
+__all__ = ["Example", "read_examples", "write_rows"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..questions_openjev import (
@@ -18,7 +18,7 @@ from ..questions_openjev import (
 )
 from .answers import distribution, is_amount, one_hot, option_index
 from .examples import Example
-from .rows import Row, listing
+from .rows import Columns, Row, listing
 
 REQUEST_COLUMNS = ("state", "questions", "images", "answers", "targets", "weight")
 OPTION_COLUMNS = ("state", "question", "options", "answer", "gold", "correct_option_ids", "score_values", "weight")
@@ -26,18 +26,19 @@ TELLING_COLUMNS = ({"state", "questions"}, {"questions", "answers"}, {"state", "
 
 
 def has_questions(row: Row) -> bool:
-    return any(telling <= row.cells.keys() for telling in TELLING_COLUMNS)
+    return any(all(map(row.has, telling)) for telling in TELLING_COLUMNS)
 
 
 def decision_example(row: Row) -> Example:
-    return _options_example(row) if "options" in row.cells and "questions" not in row.cells else _request_example(row)
+    return _options_example(row) if row.has("options") and not row.has("questions") else _request_example(row)
 
 
 def request_of(row: Row, limits: bool = True) -> Request:
     questions = _nested(row, "questions")
     if isinstance(questions, Mapping):  # Arrow gives every row the questions of all rows, null where not its own.
         questions = {name: question for name, question in questions.items() if question is not None}
-    return parse_request({**row.cells, "questions": questions}, limits)
+    fields = {"state": row.get("state"), "questions": questions, "images": _nested(row, "images")}
+    return parse_request({**row.cells, **fields}, limits)
 
 
 def _request_example(row: Row) -> Example:
@@ -48,7 +49,7 @@ def _request_example(row: Row) -> Example:
         with naming(f"question {question.id!r}"):
             labels.append(_label(question, answers.get(question.id), targets.get(question.id)))
     shares, indices = zip(*labels, strict=True)
-    return Example(request, shares, indices, _weight(row), _others(row, REQUEST_COLUMNS), row.place)
+    return Example(request, shares, indices, _weight(row), row.others(REQUEST_COLUMNS), row.place)
 
 
 def _by_id(row: Row, column: str, request: Request) -> dict[str, Any]:
@@ -80,7 +81,7 @@ def _label(question: Question, answer: Any, shares: Any) -> tuple[tuple[float, .
 
 
 def _options_example(row: Row) -> Example:
-    cells, options = row.cells, _nested(row, "options")
+    cells, options = Columns(row.cells), _nested(row, "options")
     check_content(cells.get("state"), "the state", ("state",))
     check_content(cells.get("question"), "'question'", ("question",))
     if not isinstance(options, list | tuple) or not options or not all(isinstance(o, Mapping) for o in options):
@@ -103,13 +104,13 @@ def _options_example(row: Row) -> Example:
     correct = None
     if cells.get("label_semantics") == "set_hard":
         correct = (frozenset(index for index, share in enumerate(target) if share),)
-    request, columns = Request(cells["state"], (question,)), _others(row, OPTION_COLUMNS)
+    request, columns = Request(cells["state"], (question,)), row.others(OPTION_COLUMNS)
     return Example(request, (target,), (target.index(max(target)),), _weight(row), columns, row.place, correct)
 
 
 def _nested(row: Row, column: str) -> Any:
     """A column of objects or lists, which a table holds as JSON text."""
-    value = row.cells.get(column)
+    value = row.get(column)
     if not isinstance(value, str):
         return value
     with naming(repr(column)):
@@ -121,7 +122,3 @@ def _weight(row: Row) -> float:
     if weight is not None and not is_amount(weight):
         raise RequestError(f"'weight' must be a number of 0 or more, not {weight!r:.40}")
     return 1.0 if weight is None else float(weight)
-
-
-def _others(row: Row, used: Collection[str]) -> dict[str, Any]:
-    return {column: value for column, value in row.cells.items() if column not in used}

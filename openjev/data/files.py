@@ -33,10 +33,14 @@ def is_gzipped(path: StrPath) -> bool:
 
 
 @contextmanager
-def open_text(path: StrPath, encoding: str = ENCODING) -> Iterator[IO[str]]:
-    """Read a file, gzipped or not; "-" is standard input. Every line ending arrives as a line feed."""
+def open_text(path: StrPath, encoding: str | None = None) -> Iterator[IO[str]]:
+    """Read a file, gzipped or not; "-" is standard input. Every line ending arrives as a line feed.
+
+    Data has the `encoding` that the user named. Questions and settings have none, and are always UTF-8.
+    """
+    remedy = ", or name its encoding, as in --encoding cp1252 or --encoding utf-16" if encoding else ""
     try:
-        encoding = ENCODING if codecs.lookup(encoding).name == "utf-8" else encoding
+        encoding = ENCODING if not encoding or codecs.lookup(encoding).name == "utf-8" else encoding
     except LookupError:
         raise ValueError(f"unknown encoding {encoding!r}; use one such as utf-8, cp1252 or utf-16") from None
     try:
@@ -46,15 +50,12 @@ def open_text(path: StrPath, encoding: str = ENCODING) -> Iterator[IO[str]]:
             with (gzip.open if is_gzipped(path) else open)(path, "rt", encoding=encoding) as file:
                 yield file
     except UnicodeError:
-        raise ValueError(
-            f"{path} is not {encoding.removesuffix('-sig')} text; save it as UTF-8, or name its encoding, "
-            "as in --encoding cp1252 or --encoding utf-16"
-        ) from None
+        raise ValueError(f"{path} is not {encoding.removesuffix('-sig')} text; save it as UTF-8{remedy}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is not a whole gzip file ({error}); fetch or compress it again") from None
 
 
-def read_json(path: StrPath, encoding: str = ENCODING) -> Any:
+def read_json(path: StrPath, encoding: str | None = None) -> Any:
     with open_text(path, encoding) as file, naming("standard input" if path == "-" else str(path)):
         return parse_json(file.read())
 
@@ -79,6 +80,17 @@ def atomic_write(path: StrPath) -> Iterator[Path]:
         temporary.replace(target)
 
 
+@contextmanager
+def write_text(path: StrPath) -> Iterator[IO[str]]:
+    """`atomic_write` for UTF-8 text, gzipped if the name says so."""
+    opener = gzip.open if is_gzipped(path) else open
+    with (
+        atomic_write(path) as temporary,
+        opener(temporary, "wt", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        yield file
+
+
 def write_json(path: StrPath, content: Any) -> None:
-    with atomic_write(path) as temporary:
-        temporary.write_text(json.dumps(content, indent=2) + "\n")
+    with write_text(path) as file:
+        file.write(json.dumps(content, indent=2) + "\n")

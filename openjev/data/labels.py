@@ -33,8 +33,7 @@ class LabelTable:
         if not asked:
             raise RequestError(f"it has no label in {listing(self.questions)}; fill it in, or remove the row")
         targets = tuple(one_hot(index, len(question.options)) for index, question in zip(answers, asked, strict=True))
-        used = {*text_columns(row, self.text), *(find_column(row.cells, column) for column in self.questions)}
-        columns = {column: value for column, value in row.cells.items() if column not in used}
+        columns = row.others([*text_columns(row, self.text), *self.questions])
         return Example(Request(state, tuple(asked)), targets, tuple(answers), columns=columns, place=row.place)
 
 
@@ -71,11 +70,11 @@ def label_table(
 
 
 def _has_column(rows: Sequence[Row], name: str) -> bool:
-    return any(find_column(row.cells, name) is not None for row in rows)
+    return any(row.has(name) for row in rows)
 
 
 def _label_column(row: Row, taken: Sequence[str]) -> str:
-    if find_column(row.cells, "label") is not None:
+    if row.has("label"):
         return "label"
     others = [column for column in row.cells if column not in taken and not str(column).startswith(UNNAMED)]
     if len(others) != 1 or fold(others[0]) == "id":
@@ -87,6 +86,8 @@ def _typed(row: Row, column: str) -> str:
     value = row.get(column)
     if isinstance(value, Mapping | list | tuple):
         raise RequestError(f"{value!r:.60} is not one label; for several labels, give each a column of its own")
+    if isinstance(value, bytes):
+        raise RequestError(f"{value!r:.60} is of type bytes; store labels as text")
     return unicodedata.normalize("NFC", cell_text(value))  # An accent is the same, however it was stored.
 
 

@@ -16,6 +16,22 @@ UNNAMED = "Unnamed: "  # Starts the name of a column whose header is empty, as i
 FAULTS_SHOWN = 10
 
 
+class Columns(dict[str, Any]):
+    """Cells by the name of their column, in any letter case."""
+
+    def __missing__(self, name: str) -> Any:
+        if (column := find_column(self, name)) is None:
+            raise KeyError(name)
+        return self[column]
+
+    def __contains__(self, name: Any) -> bool:
+        return find_column(self, name) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        column = find_column(self, name)
+        return default if column is None else self[column]
+
+
 class Row(NamedTuple):
     """`classes` lists the possible labels of each column whose source declares them."""
 
@@ -26,6 +42,15 @@ class Row(NamedTuple):
     def get(self, name: str) -> Any:
         column = find_column(self.cells, name)
         return None if column is None else self.cells[column]
+
+    def has(self, name: str) -> bool:
+        return find_column(self.cells, name) is not None
+
+    def others(self, used: Iterable[str]) -> Columns:
+        """The remaining cells, for grouping and splitting, where a stray space must not make another group."""
+        taken = {find_column(self.cells, name) for name in used}
+        cells = ((column, value) for column, value in self.cells.items() if column not in taken)
+        return Columns((column, value.strip() if isinstance(value, str) else value) for column, value in cells)
 
 
 @lru_cache(maxsize=4096)
@@ -57,7 +82,7 @@ def cell_text(value: Any) -> str:
 
 def find_column(columns: Mapping[str, Any], name: str) -> str | None:
     """The column of this name, in any letter case."""
-    if name in columns:
+    if name in columns.keys():  # noqa: SIM118, since `in` on `Columns` leads back here
         return name
     found = [column for column in columns if fold(str(column)) == fold(name)]
     if len(found) > 1:
@@ -104,4 +129,4 @@ def check_rows(rows: Iterable[Row], check: Callable[[Row], object]) -> None:
 
 
 def _trimmed(value: Any) -> Any:
-    return value if isinstance(value, Mapping | list | tuple) else cell_text(value).strip()
+    return value if isinstance(value, Mapping | list | tuple | bytes) else cell_text(value).strip()

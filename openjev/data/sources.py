@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..questions_openjev import naming, parse_json
+from .decisions import has_questions
 from .files import ENCODING, format_of, open_text, read_json
 from .rows import Row, listing
 from .tables import csv_rows, workbook_rows
 
-FORMATS = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
+JSON_FORMATS = (".json", ".jsonl", ".ndjson")
+FORMATS = (".csv", ".tsv", ".xlsx", *JSON_FORMATS, ".parquet")
 USUAL_SPLITS = frozenset({"train", "validation", "valid", "val", "dev", "test"})
 
 
@@ -49,11 +53,7 @@ def holds_one_object(source: str, encoding: str = ENCODING) -> bool:
     path = Path(source)
     if not path.exists() or path.is_dir():
         return False
-    if format_of(path) != ".json":
-        return format_of(path) == ""
-    with open_text(path, encoding) as file:
-        starts = [line.lstrip()[0] for line in islice(filter(str.strip, file), 2)]
-    return starts[:1] == ["{"] and starts[1:] != ["{"]
+    return format_of(path) == "" or (format_of(path) == ".json" and _json_layout(path, encoding) == "value")
 
 
 def _file_rows(path: Path, text: Sequence[str], split: str | None, encoding: str) -> Iterator[Row]:
@@ -64,22 +64,38 @@ def _file_rows(path: Path, text: Sequence[str], split: str | None, encoding: str
         raise ValueError(f"{path} is one file, which has no splits; leave out --split")
     if kind in (".csv", ".tsv", ".txt"):
         return csv_rows(path, text, encoding)
-    if kind in (".jsonl", ".ndjson") or (kind == ".json" and _has_json_lines(path, encoding)):
-        return _json_lines(path, encoding)
-    if kind == ".json":
-        document = read_json(path, encoding)
-        items = document if isinstance(document, list) else [document]
-        return (_object_row(item, f"{path} item {number}") for number, item in enumerate(items, start=1))
+    if kind in JSON_FORMATS:
+        layout = _json_layout(path, encoding)
+        is_lines = layout == "lines" or (layout == "value" and kind != ".json")
+        return _json_lines(path, encoding) if is_lines else _json_document(path, encoding)
     if kind == ".parquet":
         return _parquet_rows(path)
     raise ValueError(f"cannot tell the format of {path} from its name; save it as one of {', '.join(FORMATS)}")
 
 
-def _has_json_lines(path: Path, encoding: str) -> bool:
-    """`Dataset.to_json` writes JSON Lines, whatever the file is called."""
+def _json_layout(path: Path, encoding: str) -> Literal["array", "lines", "value"]:
+    """The name does not tell: `Dataset.to_json` writes JSON Lines whatever the file is called."""
     with open_text(path, encoding) as file:
-        first = file.readline().strip()
-    return first.startswith("{") and first.endswith("}") and first.count("{") == first.count("}")
+        top = list(islice(filter(str.strip, file), 2))
+    if top and top[0].lstrip().startswith("["):
+        return "array"
+    if len(top) == 2:
+        with suppress(ValueError, RecursionError):
+            json.loads(top[0])
+            return "lines"
+    return "value"
+
+
+def _json_document(path: Path, encoding: str) -> Iterator[Row]:
+    document = read_json(path, encoding)
+    is_nested = isinstance(document, dict) and all(isinstance(value, dict | list) for value in document.values())
+    if document and is_nested and not has_questions(Row(document, str(path))):  # Whole columns would pass for cells.
+        raise ValueError(
+            f"{path} is one object, with {listing(document)}; save it as a list of rows, "
+            "as to_json(orient='records') does in pandas"
+        )
+    items = document if isinstance(document, list) else [document]
+    return (_object_row(item, f"{path} item {number}") for number, item in enumerate(items, start=1))
 
 
 def _json_lines(path: Path, encoding: str) -> Iterator[Row]:
@@ -87,7 +103,7 @@ def _json_lines(path: Path, encoding: str) -> Iterator[Row]:
         for number, line in enumerate(file, start=1):
             if line.strip():
                 with naming(place := f"{path} line {number}"):
-                    item = parse_json(line)
+                    item = parse_json(line.rstrip("\n"))
                 yield _object_row(item, place)
 
 

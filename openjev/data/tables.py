@@ -6,6 +6,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from datetime import datetime, time
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -19,6 +20,7 @@ DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # In a table of one column, a comma is part of the text.
 HEADER_SEARCH = 30  # lines
 MAX_CELL = 2**31 - 1  # characters; the csv module's own limit is less than a long document
+_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")  # as Excel stores a carriage return; openpyxl leaves it so
 
 
 class Line(NamedTuple):
@@ -37,8 +39,9 @@ def csv_rows(path: Path, text: Sequence[str], encoding: str) -> Iterator[Row]:
         top = list(islice(file, HEADER_SEARCH))
         if top and "\0" in top[0]:  # UTF-16 with no byte-order mark passes for UTF-8.
             raise UnicodeError
-        delimiters = [max(DELIMITERS, key=partial(_fit, line, text)) for line in top]
-        cells = map(_split, top, delimiters)
+        starts = [top[index:] for index in range(len(top))]  # A header's cells may hold line breaks too.
+        delimiters = [max(DELIMITERS, key=partial(_fit, lines, text)) for lines in starts]
+        cells = map(_first_record, starts, delimiters)
         header = _find_header([Line(*numbered) for numbered in enumerate(cells, start=1)], text, str(path))
         delimiter = delimiters[header.number - 1] if len(header.cells) > 1 else NO_DELIMITER
         lines = _csv_lines(chain(top[header.number - 1 :], file), delimiter, header.number, path)
@@ -92,19 +95,22 @@ def _shown(cell: Any) -> str:
         return str(cell.value).upper()
     if isinstance(cell.value, int) and (digits := re.fullmatch(r"(0+)(\.0+)?", cell.number_format)):
         return str(cell.value).zfill(len(digits[1])) + (digits[2] or "")
-    return cell_text(cell.value)
+    if isinstance(cell.value, datetime) and cell.value.time() == time.min:
+        return str(cell.value.date())
+    text = _ESCAPED_CONTROL.sub(lambda found: chr(int(found[1], 16)), cell_text(cell.value))
+    return re.sub("\r\n?", "\n", text)
 
 
 def _is_header(line: Line, text: Sequence[str]) -> bool:
     return not set(map(fold, text or TEXT_COLUMNS)).isdisjoint(map(fold, line.cells))
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+def _first_record(lines: Sequence[str], delimiter: str) -> list[str]:
+    return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
 
 
-def _fit(line: str, text: Sequence[str], delimiter: str) -> tuple[bool, int]:
-    split = Line(0, _split(line, delimiter))
+def _fit(lines: Sequence[str], text: Sequence[str], delimiter: str) -> tuple[bool, int]:
+    split = Line(0, _first_record(lines, delimiter))
     return _is_header(split, text), split.width
 
 

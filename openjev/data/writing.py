@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import csv
-import gzip
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from ..questions_openjev import RequestError
-from .files import StrPath, atomic_write, format_of, is_gzipped
+from .files import StrPath, atomic_write, format_of, is_gzipped, write_text
 from .rows import cell_text
-from .sources import FORMATS
+from .sources import FORMATS, JSON_FORMATS
 from .store import BATCH_ROWS
 
 Record: TypeAlias = Mapping[str, Any]
 
-JSON_FORMATS = (".json", ".jsonl", ".ndjson")
 SHEET_ROWS, SHEET_COLUMNS, SHEET_CELL = 1_048_576, 16_384, 32_767  # Excel's limits
 _FORMULA = re.compile(r"\s*[=+\-@]")
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]*([eE][+-]?\d+)?%?\s*")
@@ -36,7 +34,7 @@ def check_format(path: StrPath) -> None:
 
 def check_fits_sheet(record: Record, row_count: int) -> None:
     """Refuse what a workbook would cut short."""
-    longest = max(len(cell_text(value)) for value in record.values())
+    longest = max((len(cell_text(value)) for value in record.values()), default=0)
     if row_count >= SHEET_ROWS or len(record) > SHEET_COLUMNS or longest > SHEET_CELL:
         raise RequestError(
             f"a workbook holds {SHEET_ROWS:,} rows, {SHEET_COLUMNS:,} columns and {SHEET_CELL:,} characters in a cell, "
@@ -44,38 +42,36 @@ def check_fits_sheet(record: Record, row_count: int) -> None:
         )
 
 
+def write_rows(path: StrPath, rows: Iterable[Record]) -> None:
+    """Save dicts as CSV, TSV, xlsx, JSON, JSONL or Parquet, by the name of `path`, which is replaced once whole."""
+    check_format(path)
+    records = list(rows)
+    if format_of(path) == ".xlsx":
+        for record in records:
+            check_fits_sheet(record, len(records))
+    write_records(path, lambda: records)
+
+
 def write_records(path: StrPath, records: Callable[[], Iterable[Record]]) -> None:
     """Stream records to `path`, in the format that its name gives. A table calls `records` twice, first for columns."""
     kind = format_of(path)
-    with atomic_write(path) as temporary:
-        if kind in JSON_FORMATS:
-            _write_json(temporary, records(), lines=kind != ".json")
-            return
-        types: dict[str, set[type]] = {}
-        for record in records():
-            for column, value in record.items():
-                too_big = isinstance(value, int) and value.bit_length() > 63
-                types.setdefault(column, set()).add(str if too_big else type(value))
-        rows = ([record.get(column) for column in types] for record in records())
-        if kind == ".parquet":
-            _write_parquet(temporary, types, rows)
-        elif kind == ".xlsx":
-            _write_workbook(temporary, chain([list(types)], rows))
-        else:
-            with _open(temporary) as file:
-                writer = csv.writer(file, delimiter="\t" if kind == ".tsv" else ",")
-                writer.writerow(map(_inert, types))
-                writer.writerows(map(_inert, row) for row in rows)
-
-
-def _json_line(record: Record) -> str:
-    return json.dumps(record, ensure_ascii=False, default=str)
-
-
-def _open(path: Path) -> IO[str]:
-    return (gzip.open if is_gzipped(path) else open)(
-        path, "wt", encoding="utf-8", errors="backslashreplace", newline=""
-    )
+    if kind in JSON_FORMATS:
+        _write_json(path, records(), lines=kind != ".json")
+        return
+    types: dict[str, set[type]] = {}
+    for record in records():
+        for column, value in record.items():
+            too_big = isinstance(value, int) and value.bit_length() > 63
+            types.setdefault(column, set()).add(str if too_big else type(value))
+    rows = ([record.get(column) for column in types] for record in records())
+    if kind == ".parquet":
+        _write_parquet(path, types, rows)
+    elif kind == ".xlsx":
+        _write_workbook(path, chain([list(types)], rows))
+    else:
+        with write_text(path) as file:
+            writer = csv.writer(file, delimiter="\t" if kind == ".tsv" else ",")
+            writer.writerows(map(_inert, row) for row in chain([list(types)], rows))
 
 
 def _inert(value: Any) -> str:
@@ -84,17 +80,18 @@ def _inert(value: Any) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-def _write_json(path: Path, records: Iterable[Record], lines: bool) -> None:
-    with _open(path) as file:
+def _write_json(path: StrPath, records: Iterable[Record], lines: bool) -> None:
+    texts = (json.dumps(record, ensure_ascii=False, default=str) for record in records)
+    with write_text(path) as file:
         if lines:
-            file.writelines(f"{_json_line(record)}\n" for record in records)
+            file.writelines(f"{text}\n" for text in texts)
             return
         file.write("[")
-        file.writelines(f"{',' if index else ''}\n{_json_line(record)}" for index, record in enumerate(records))
+        file.writelines(f"{',' if index else ''}\n{text}" for index, text in enumerate(texts))
         file.write("\n]\n")
 
 
-def _write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+def _write_workbook(path: StrPath, rows: Iterable[Sequence[Any]]) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
@@ -111,10 +108,11 @@ def _write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
 
     for row in rows:
         sheet.append([to_cell(value) for value in row])
-    book.save(path)
+    with atomic_write(path) as temporary:
+        book.save(temporary)
 
 
-def _write_parquet(path: Path, types: Mapping[str, set[type]], rows: Iterator[Sequence[Any]]) -> None:
+def _write_parquet(path: StrPath, types: Mapping[str, set[type]], rows: Iterator[Sequence[Any]]) -> None:
     """A column of one plain type keeps it. Any other is written as text."""
     import pyarrow as pa
     from pyarrow import parquet
@@ -126,7 +124,7 @@ def _write_parquet(path: Path, types: Mapping[str, set[type]], rows: Iterator[Se
         return pa.string() if others else plain.get(only, pa.string())
 
     schema = pa.schema({column: arrow_type(found) for column, found in types.items()})
-    with parquet.ParquetWriter(path, schema) as writer:
+    with atomic_write(path) as temporary, parquet.ParquetWriter(temporary, schema) as writer:
         while batch := list(islice(rows, BATCH_ROWS)):
             columns = [
                 [value if value is None or kind != pa.string() else cell_text(value) for value in values]

@@ -6,6 +6,8 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ..options import DTYPES, add_repository_options
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
@@ -13,13 +15,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "source", nargs="?", metavar="MODEL", help="a folder or a Hub name (default: the shipped model)"
     )
     source.add_argument("--model", help="the same, as the other commands take it")
-    parser.add_argument("--subfolder", help="the model's folder within that repository")
-    parser.add_argument("--revision", help="a branch, tag or commit of that repository")
+    add_repository_options(parser)
     parser.add_argument("--output", required=True, type=Path, help="the folder to write")
     parser.add_argument("--to", choices=("openjev", "laya"), default="openjev", help="the format (default: openjev)")
-    parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16", "float16"), help="default: as the weights are stored"
-    )
+    parser.add_argument("--dtype", choices=DTYPES, help="default: as the weights are stored")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 

@@ -7,17 +7,18 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...answers_openjev import CONFIDENCES
 from ...bulk import Job, Shard
 from ...bulk.job import NO_QUESTIONS, encode
-from ...data.files import atomic_write, format_of, open_text, read_json
+from ...data.files import format_of, open_text, read_json, write_json
 from ...data.reading import read_questions
 from ...data.rows import Row
 from ...data.sources import holds_one_object, read_rows
-from ...questions_openjev import Question, Request, check_content, parse_questions, parse_request
+from ...questions_openjev import Noul, Question, Request, parse_questions, parse_request
 from ..data_options import add_source_options
 from ..display import show_answers, show_tokens
 from ..options import add_model_options, load_model
@@ -117,8 +118,7 @@ def _decide_one(arguments: Namespace, document: dict[str, Any], questions: tuple
     answers = model.answer(request, encoding, model.predict([encoding])[0], arguments.confidence)
     response = model.response(answers, encoding, arguments.details)
     if arguments.output:
-        with atomic_write(arguments.output) as temporary:
-            temporary.write_text(json.dumps(response, indent=2) + "\n")
+        write_json(arguments.output, response)
     if arguments.json:
         print(json.dumps(response, indent=2))
     elif not arguments.output:
@@ -127,8 +127,8 @@ def _decide_one(arguments: Namespace, document: dict[str, Any], questions: tuple
 
 def _with_questions(document: dict[str, Any], questions: tuple[Question, ...]) -> Request:
     """Questions from the command line take the place of the request's own."""
-    check_content(document.get("state"), "the state", ("state",))
-    return Request(document["state"], questions, tuple(document.get("images") or ()))
+    rest = parse_request(document | {"questions": {"placeholder": Noul("Is the rest of the request valid?")}})
+    return replace(rest, questions=questions)
 
 
 def _decide_rows(arguments: Namespace, rows: Iterable[Row], questions: tuple[Question, ...] | None) -> None:

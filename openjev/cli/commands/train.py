@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ...data import Example
+from ...data.files import open_text
 from ..data_options import add_data_options, load_examples
+from ..options import add_repository_options
 
 DATA_KEYS = ("text", "label", "instructions", "questions", "split", "subset")
 RECIPE_FLAGS = ("model", "subfolder", "revision", "family", "teacher", "unlabelled", "split_by", "rl")
@@ -20,10 +22,10 @@ TRAINING_FLAGS = ("num_train_epochs", "max_steps", "max_minutes", "seed", "trunc
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_data_options(parser)
-    add = parser.add_argument_group("model").add_argument
+    model = parser.add_argument_group("model")
+    add = model.add_argument
     add("--model", help="a decision model or a plain backbone, as a folder or a Hub name (default: the shipped model)")
-    add("--subfolder", help="the model's folder within that repository")
-    add("--revision", help="a branch, tag or commit of that repository")
+    add_repository_options(model)
     add("--family", help="the family to build on a plain backbone (default: branch)")
 
     add = parser.add_argument_group("training").add_argument
@@ -54,7 +56,8 @@ def read_settings(arguments: Namespace) -> dict[str, Any]:
 
     settings = {}
     if arguments.config:
-        settings = parse_yaml(Path(arguments.config).read_text(arguments.encoding), arguments.config)
+        with open_text(arguments.config) as file:
+            settings = parse_yaml(file.read(), arguments.config)
     if not isinstance(settings, dict):
         raise ValueError(f"{arguments.config} must hold settings by name, as in 'rl: reinforce'")
     given = {key: value for key, value in vars(arguments).items() if value is not None}
@@ -71,7 +74,15 @@ def read_settings(arguments: Namespace) -> dict[str, Any]:
         if not isinstance(place, dict):
             raise ValueError(f"{section} must be settings by name, not {place!r}")
         place[name] = value
+    for key in DATA_KEYS:  # YAML reads a column called 2024, or no, as a number or a truth value.
+        value = settings.get(key)
+        if key != "questions" and value is not None and not _is_text(value):
+            raise ValueError(f"{key} must be text, not {value!r}; put it in quotes")
     return settings
+
+
+def _is_text(value: Any) -> bool:
+    return all(isinstance(item, str) for item in (value if isinstance(value, list) else [value]))
 
 
 def run(arguments: Namespace) -> None:
