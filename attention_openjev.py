@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from enum import Enum, auto
+from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,6 +23,7 @@ Array: TypeAlias = Any
 MIN_TILE = 64  # Smaller tiles cost more in calls than they save in masked work.
 MAX_TILE = 512  # Bounds the memory of a tile's scores.
 MAX_GROUP_PAIRS = 2**23
+CACHED_SCORES = 2**20  # A CPU biases a large tile a few heads at a time, so that the scores stay in its cache.
 GPU_DENSE_TOKENS = 1024  # Up to here a GPU is bound by kernel launches, and one dense tile has the fewest.
 # cuDNN's attention is left out: it plans for every new shape, and nearly every tile has one.
 GPU_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -63,10 +65,40 @@ class Tree(NamedTuple):
     lanes: Array | None = None  # [tokens] two different lanes are hidden from each other, unless one is 0
 
 
+class Past:
+    """The keys and values of a root segment, layer by layer. One pass fills it, and later ones go on from it."""
+
+    def __init__(self) -> None:
+        self.layers: list[tuple[Tensor, Tensor]] = []
+
+    def join(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer == len(self.layers):
+            self.layers.append((key.clone(), value.clone()))  # They may be views of something larger.
+            return key, value
+        past_key, past_value = self.layers[layer]
+        return torch.cat([past_key, key]), torch.cat([past_value, value])
+
+    @property
+    def tokens(self) -> int:
+        return len(self.layers[0][0]) if self.layers else 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(key.nbytes + value.nbytes for key, value in self.layers)
+
+
 def plan_tree(
-    lengths: Sequence[int], parents: Sequence[int | None], positions: Array, causal: bool, tiling: Tiling
+    lengths: Sequence[int],
+    parents: Sequence[int | None],
+    positions: Array,
+    causal: bool,
+    tiling: Tiling,
+    known: int = 0,
 ) -> Tree:
-    """Plan attention over segments of `lengths` tokens in depth-first order, given the index of each one's parent."""
+    """Plan attention over segments of `lengths` tokens in depth-first order, given the index of each one's parent.
+
+    The first `known` tokens come from a `Past`, so they are keys and not queries. That needs exact tiling.
+    """
     stops = np.cumsum(lengths)
     subtree_stops = stops.tolist()
     for index in reversed(range(len(parents))):
@@ -87,13 +119,15 @@ def plan_tree(
 
     if len(tokens) <= (MIN_TILE if tiling is Tiling.EXACT else GPU_DENSE_TOKENS):
         reach = max(len(tokens) - 1, int(positions.max()))
-        whole = Tile(tokens[None], tokens[None], np.array([len(tokens)]), reach)
+        whole = Tile(tokens[None, known:], tokens[None], np.array([len(tokens)]), reach)
         return Tree(first, last, positions, [whole], reach)
 
     blocks = []
     for start, stop, root in _query_ranges(lengths, parents):
-        end = stops[np.searchsorted(stops, stop)]
-        blocks.append((tokens[start:stop], root + np.flatnonzero((first[root:end] < stop) & (last[root:end] > start))))
+        if (start := max(start, known)) < stop:
+            end = stops[np.searchsorted(stops, stop)]
+            seen = (first[root:end] < stop) & (last[root:end] > start)
+            blocks.append((tokens[start:stop], root + np.flatnonzero(seen)))
     tree = _tile(blocks, first, last, positions, tiling)
     if tiling is Tiling.STACKED:
         return tree
@@ -166,8 +200,9 @@ def pad_rows(rows: Sequence[Array], multiple: int = 1) -> Array:
 class TreeAttention:
     """Attention under a `Tree` that is on the device. One instance serves all layers of a pass, and keeps the masks."""
 
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
+    def __init__(self, tree: Tree, past: Past | None = None) -> None:
+        self.tree, self.past = tree, past
+        self._layers = count()
         self._masks: dict[tuple[int, int | None, torch.dtype], Tensor] = {}
 
     def __call__(
@@ -178,16 +213,18 @@ class TreeAttention:
         scale: float | None = None,
         dropout: float = 0.0,
         window: int | None = None,
-        bias: Callable[[int, Tensor, Tensor], Tensor] | None = None,
+        bias: Callable[[int, slice, Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
         """Takes and returns [tokens, heads, width]; keys and values may have fewer heads.
 
-        With a `window`, a token sees only positions nearer than that. `bias(tile index, queries, keys)` gives what
-        to add to that tile's scores before they are scaled, [blocks, heads, rows, columns].
+        With a `window`, a token sees only positions nearer than that. `bias(tile index, heads, queries, keys)` gives
+        what to add to that tile's scores before they are scaled, [blocks, heads, rows, columns].
         """
         tree, scale = self.tree, scale or query.shape[2] ** -0.5
         if tree.key_ranges is not None:
             return attend(query, key, value, tree, scale, window, None)
+        if self.past:
+            key, value = self.past.join(next(self._layers), key, value)
         queries = _deal(query, tree.queries, [tile.queries for tile in tree.tiles])
         keys, values = (_deal(x, tree.keys, [tile.keys for tile in tree.tiles]) for x in (key, value))
         outputs = []
@@ -195,11 +232,16 @@ class TreeAttention:
             if (repeats := q.shape[1] // k.shape[1]) > 1:  # The fused kernels that take a mask do not share heads.
                 k, v = (x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
             mask = self.mask(index, window, q.dtype).to(q.device)
-            mask = mask.add(bias(index, q, k), alpha=scale) if bias else mask
-            with sdpa_kernel(GPU_BACKENDS) if q.is_cuda else nullcontext():
-                output = scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return _select(torch.cat(outputs) if len(outputs) > 1 else outputs[0], tree.rows)
+            step = max(1, CACHED_SCORES // mask.numel()) if bias and q.is_cpu else q.shape[1]
+            parts = []
+            for number, (q_part, k_part, v_part) in enumerate(zip(*(x.split(step, 1) for x in (q, k, v)), strict=True)):
+                heads = slice(number * step, (number + 1) * step)
+                added = mask.add(bias(index, heads, q_part, k_part), alpha=scale) if bias else mask
+                with sdpa_kernel(GPU_BACKENDS) if q.is_cuda else nullcontext():
+                    part = scaled_dot_product_attention(q_part, k_part, v_part, added, dropout, scale=scale)
+                parts.append(part.transpose(1, 2))
+            outputs.append(_join(parts, 2).flatten(0, 1))
+        return _select(_join(outputs, 0), tree.rows)
 
     def distances(self, tile: Tile) -> Tensor:
         """Query position minus key position, [blocks, 1, rows, columns]."""
@@ -218,6 +260,10 @@ class TreeAttention:
                 seen &= self.distances(tile).abs() < window
             self._masks[index, window, dtype] = torch.where(seen, 0.0, -torch.inf).to(dtype)
         return self._masks[index, window, dtype]
+
+
+def _join(parts: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 
 def _select(x: Tensor, index: Tensor | None) -> Tensor:

@@ -44,6 +44,7 @@ class Adapter:
         self.backbone = backbone
         self.causal = is_causal(backbone.config)
         self.capturable = False  # Whether `run` never reads a tensor's values on the host, as a CUDA graph requires.
+        self.resumable = False  # Whether `run` can go on from `pack.past`.
 
     @staticmethod
     def fits(config: PreTrainedConfig) -> bool:
@@ -70,7 +71,8 @@ class AttentionStack(Adapter):
     def __init__(self, backbone: PreTrainedModel) -> None:
         super().__init__(backbone)
         rotary = str(getattr(self.stack.config, "rope_parameters", None))
-        self.capturable = "dynamic" not in rotary and "longrope" not in rotary  # These two look at the positions.
+        # These two rescale by the furthest position of the pass.
+        self.capturable = self.resumable = "dynamic" not in rotary and "longrope" not in rotary
 
     @property
     def stack(self) -> PreTrainedModel:
@@ -86,10 +88,10 @@ class AttentionStack(Adapter):
     def arguments(self, pack: Pack) -> dict[str, Any]:
         return {
             "input_ids": pack.ids[None],
-            "position_ids": pack.tree.positions[None],
+            "position_ids": pack.positions[None],
             # Any 4D mask stops the model from building one over the whole pack. Our attention does not read it.
             "attention_mask": pack.ids.new_empty((1, 1, 0, 0), dtype=torch.bool),
-            "tree_attention": TreeAttention(pack.tree),
+            "tree_attention": TreeAttention(pack.tree, pack.past),
             "use_cache": False,
         }
 
@@ -98,7 +100,7 @@ class BertStack(AttentionStack):
     def arguments(self, pack: Pack) -> dict[str, Any]:
         first = getattr(self.stack.embeddings, "padding_idx", -1) + 1  # RoBERTa counts from just past the padding id.
         return super().arguments(pack) | {
-            "position_ids": pack.tree.positions[None] + first,
+            "position_ids": pack.positions[None] + first,
             "token_type_ids": pack.types[None].clamp(max=self.stack.config.type_vocab_size - 1),
         }
 

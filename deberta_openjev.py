@@ -18,12 +18,13 @@ from .attention_openjev import TreeAttention
 from .backbones_openjev import Adapter, weight_of
 from .inputs_openjev import Pack
 from .kernels_openjev import RelativeScores, attend
+from .snapshots_openjev import fingerprint, sample
 
 
 class Deberta(Adapter):
     def __init__(self, backbone: PreTrainedModel) -> None:
         super().__init__(backbone)
-        self.capturable = True
+        self.capturable = self.resumable = True
         for layer in backbone.base_model.encoder.layer:
             layer.attention.self.__class__ = PackedSelfAttention
 
@@ -36,7 +37,7 @@ class Deberta(Adapter):
     def run(self, pack: Pack) -> Tensor:
         model = self.backbone.base_model
         attention = RelativeAttention(pack, model.encoder)
-        hidden = model.embeddings(pack.ids[None], pack.types[None], pack.tree.positions[None])
+        hidden = model.embeddings(pack.ids[None], pack.types[None], pack.positions[None])
         *layers, last = model.encoder.layer
         for layer in layers:
             hidden, _ = layer(hidden, attention)
@@ -48,12 +49,13 @@ class RelativeAttention(TreeAttention):
     """Tree attention with scores for relative positions, from the rows of their table that the pass can reach."""
 
     def __init__(self, pack: Pack, encoder: DebertaV2Encoder) -> None:
-        super().__init__(pack.tree)
+        super().__init__(pack.tree, pack.past)
         self.keep = pack.keep
         table = weight_of(encoder.rel_embeddings)
         self.table = encoder.LayerNorm(table) if "layer_norm" in encoder.norm_rel_ebd else table
-        self.used = self._rows_within(pack.tree.reach)
         limit = encoder.max_relative_positions
+        self._host_rows = _rows_by_distance(encoder.position_buckets, limit, torch.device("cpu"))
+        self.used = self._rows_within(pack.tree.reach)
         self.rows = _rows_by_distance(encoder.position_buckets, limit, pack.ids.device) - self.used.start
         self.indices = [self.rows[self.distances(tile).clamp_(-limit, limit).add_(limit)] for tile in pack.tree.tiles]
         self.slices = []
@@ -63,9 +65,9 @@ class RelativeAttention(TreeAttention):
             index -= own.start - self.used.start
 
     def _rows_within(self, distance: int) -> slice:
-        """No distance has its row further from the middle of the table than the distance itself."""
-        middle = len(self.table) // 2
-        return slice(max(middle - distance - 1, 0), min(middle + distance + 1, len(self.table)))
+        limit = len(self._host_rows) // 2
+        reached = self._host_rows[max(limit - distance, 0) : limit + distance + 1]
+        return slice(int(reached[0]), int(reached[-1]) + 1)
 
     def mix(self, query: Tensor, key: Tensor, value: Tensor, table: tuple[Tensor, Tensor], dropout: float) -> Tensor:
         """`table` holds the `used` rows as queries and as keys, [heads, rows, width]."""
@@ -75,9 +77,10 @@ class RelativeAttention(TreeAttention):
             scores = RelativeScores(query.transpose(0, 1) @ as_keys.mT, key.transpose(0, 1) @ as_queries.mT, self.rows)
             return attend(query, key, value, self.tree, scale, None, scores)
 
-        def bias(tile: int, query: Tensor, key: Tensor) -> Tensor:
+        def bias(tile: int, heads: slice, query: Tensor, key: Tensor) -> Tensor:
             rows, index = self.slices[tile], self.indices[tile].to(query.device).expand(-1, query.shape[1], -1, -1)
-            return (query @ as_keys[:, rows].mT).gather(3, index).add_((as_queries[:, rows] @ key.mT).gather(2, index))
+            to_positions = (query @ as_keys[heads, rows].mT).gather(3, index)
+            return to_positions.add_((as_queries[heads, rows] @ key.mT).gather(2, index))
 
         return self(query, key, value, scale, dropout, bias=bias)
 
@@ -95,7 +98,7 @@ def _rows_by_distance(bucket_count: int, limit: int, device: torch.device) -> Te
 class PackedSelfAttention(DisentangledSelfAttention):
     """The stock module, which runs packed when its mask is a `RelativeAttention` and as usual otherwise."""
 
-    _projected: tuple[tuple[Any, ...], Tensor, tuple[Tensor, Tensor]] | None = None
+    _projected: tuple[Any, tuple[Tensor, Tensor]] | None = None
 
     def forward(self, hidden_states: Tensor, attention_mask: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
         if not isinstance(attention := attention_mask, RelativeAttention):
@@ -128,10 +131,8 @@ class PackedSelfAttention(DisentangledSelfAttention):
         if self.training or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not plain:
             return self._project(table[used])
         weights = [weight for module in self._table_projections for weight in (module.weight, module.bias)]
-        stamp = tuple((weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights)
-        # Writes through `.data`, as when an adapter is merged, leave no version behind, so values are sampled too.
-        sample = torch.cat([x.flatten()[:: max(1, x.numel() // 251) | 1] for x in (table, *weights)])
-        cached = self._projected
-        if cached is None or cached[0] != stamp or not torch.equal(cached[1], sample):
-            self._projected = cached = stamp, sample, self._project(table)
-        return cached[2][0][:, used], cached[2][1][:, used]
+        stamp, cached = (fingerprint(weights), sample([table])), self._projected
+        if cached is None or cached[0] != stamp:
+            self._projected = cached = stamp, self._project(table)
+        queries, keys = cached[1]
+        return queries[:, used], keys[:, used]

@@ -47,6 +47,7 @@ class GatedDeltaStack(AttentionStack):
 
     def __init__(self, backbone: PreTrainedModel) -> None:
         super().__init__(backbone)
+        self.resumable = False  # Keys and values do not hold the recurrent state.
         for module in self.stack.modules():
             module.__class__ = REPLACEMENTS.get(type(module), type(module))
 

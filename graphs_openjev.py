@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .inputs_openjev import Inputs, unflatten
 from .packing_openjev import Batch, Segment
+from .snapshots_openjev import Snapshot
 
 GRAPH_TOKENS = 4096
 SIGHTINGS_BEFORE_CAPTURE = 2  # A capture costs about three plain passes, so a shape first has to show that it recurs.
@@ -32,37 +33,6 @@ class Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: Tensor
     output: Tensor
-
-
-class Snapshot:
-    """What a graph takes for granted about a model: which modules and hooks it has, and where its tensors lie.
-
-    It keeps flat lists of the modules' own tables, since walking the model would take longer than a small pass.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        modules = [module for child in model.children() for module in child.modules()]
-        self.plain = all(map(_is_plain, modules))
-        self._tensors = [table for module in modules for table in (module._parameters, module._buffers) if table]
-        self._tables: list[dict[Any, Any]] = [model._modules]
-        self._tables += [table for m in modules for table in (m._modules, m._forward_hooks, m._forward_pre_hooks)]
-        self._taken = self._addresses(), [table.copy() for table in self._tables]
-
-    def holds(self) -> bool:
-        return self._taken == (self._addresses(), self._tables)
-
-    def _addresses(self) -> list[int]:
-        return [tensor.data_ptr() for table in self._tensors for tensor in table.values() if tensor is not None]
-
-
-def _is_plain(module: nn.Module) -> bool:
-    """Adapters, offloading, sharding, quantisation and hooks all decide things in Python, which a replay would skip."""
-    home = type(module).__module__
-    known = home.startswith(("torch.nn.modules.", "transformers.models.", "transformers.act")) or home.endswith(
-        "_openjev"
-    )
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return known and not hooked and all(type(p) is nn.Parameter for p in module.parameters(recurse=False))
 
 
 class Graphs:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from .attention_openjev import Array, Tiling, Tree, plan_groups, plan_tree
+from .attention_openjev import Array, Past, Tiling, Tree, plan_groups, plan_tree
 from .packing_openjev import Batch, Reading, Segment, Span
 from .questions_openjev import QUESTION_TYPES
 
@@ -26,6 +26,11 @@ class Pack(NamedTuple):
     tree: Tree
     keep: Array  # the tokens whose hidden states the head reads, in order
     extra: Any = None  # whatever more its backbone adapter plans
+    past: Past | None = None  # if filled, it stands for the first segment, whose tokens only `tree` then counts
+
+    @property
+    def positions(self) -> Array:
+        return self.tree.positions[-len(self.ids) :]
 
 
 class Spans(NamedTuple):
@@ -103,8 +108,10 @@ class Forest(NamedTuple):
         return cls(list(order), [len(s.ids) for s in order], [order[s.parent] if s.parent else None for s in order])
 
 
-def plan_inputs(batch: Batch, plan_extra: Callable[[Forest], Any], causal: bool, tiling: Tiling) -> Inputs:
-    """Lay a batch out as NumPy arrays."""
+def plan_inputs(
+    batch: Batch, plan_extra: Callable[[Forest], Any], causal: bool, tiling: Tiling, pasts: Mapping[int, Past]
+) -> Inputs:
+    """Lay a batch out as NumPy arrays. `pasts` are by the index of the pass."""
     forests = [Forest.of(segments) for segments in batch.passes]
     segments = [segment for forest in forests for segment in forest.segments]
     bounds = list(accumulate((len(segment.ids) for segment in segments), initial=0))
@@ -118,9 +125,10 @@ def plan_inputs(batch: Batch, plan_extra: Callable[[Forest], Any], causal: bool,
     row_of = np.cumsum(kept) - 1
 
     packs, start = [], 0
-    for forest in forests:
+    for index, forest in enumerate(forests):
         stop = start + sum(forest.lengths)
-        packs.append(_plan_pack(forest, np.flatnonzero(kept[start:stop]), plan_extra(forest), causal, tiling))
+        keep = np.flatnonzero(kept[start:stop])
+        packs.append(plan_pack(forest, keep, plan_extra(forest), causal, tiling, pasts.get(index)))
         start = stop
 
     counts = [len(reading.options) for reading in batch.readings]
@@ -182,8 +190,8 @@ def _plan_joint_rows(
     )
 
 
-def _plan_pack(forest: Forest, keep: Array, extra: Any, causal: bool, tiling: Tiling) -> Pack:
-    segments = forest.segments
+def plan_pack(forest: Forest, keep: Array, extra: Any, causal: bool, tiling: Tiling, past: Past | None) -> Pack:
+    segments, known = forest.segments, past.tokens if past else 0
     ids = _array(chain.from_iterable(segment.ids for segment in segments))
     positions = _ramps(np.array(forest.lengths), _array(segment.offset for segment in segments))
     types = np.zeros_like(ids)
@@ -192,10 +200,10 @@ def _plan_pack(forest: Forest, keep: Array, extra: Any, causal: bool, tiling: Ti
             positions[stop - len(segment.ids) : stop] = segment.positions
         if segment.types:
             types[stop - len(segment.ids) : stop] = segment.types
-    tree = plan_tree(forest.lengths, forest.parents, positions, causal, tiling)
+    tree = plan_tree(forest.lengths, forest.parents, positions, causal, tiling, known)
     if any(segment.lanes for segment in segments):
         tree = tree._replace(lanes=_array(chain.from_iterable(s.lanes or [0] * len(s.ids) for s in segments)))
-    return Pack(ids, types, tree, keep, extra)
+    return Pack(ids[known:], types[known:], tree, keep - known, extra, past)
 
 
 def _locate(spans: Sequence[Span | None], starts: dict[Segment, int]) -> Spans:

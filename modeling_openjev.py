@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -19,7 +20,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, ModelOutput, cached_file
 
-from .attention_openjev import Tiling
+from .attention_openjev import Past, Tiling
 from .calibration_openjev import without_guarantees
 from .checkpoints_openjev import (
     DELTA_NAME,
@@ -44,6 +45,8 @@ from .inputs_openjev import Inputs, flatten, plan_inputs, unflatten
 from .layouts_openjev import Layout
 from .packing_openjev import Batch
 from .precision_openjev import default_dtype
+from .products_openjev import fast_products
+from .states_openjev import StateCache
 from .tokenization_openjev import OpenJevTokenizer
 
 if TYPE_CHECKING:  # Transformers copies the files that this one imports, so these two travel with every save.
@@ -85,6 +88,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         self.runner = adapt(self.backbone, config)
         self._layout: Layout | None = None
         self._graphs = Graphs()
+        self.state_cache = StateCache()
         self.loaded_thin = False
         self._merged_factors: Weights = {}
         self.post_init()
@@ -133,13 +137,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         device = self.device
         if device.type == "meta":  # Offloaded weights, whose hooks move the inputs.
             device = torch.device("cpu")
-        rounded = round_up(batch) if self._may_replay(device) else None
-        tiling = Tiling.best(device, self.training)
-        flat, outline = flatten(plan_inputs(rounded or batch, self.runner.plan, self.runner.causal, tiling))
-        if rounded:
-            logits = self._graphs.run(self, self._logits, flat, outline, device)
-        else:
-            logits = self._logits(unflatten(flat.to(device, non_blocking=device.type == "cuda"), outline))
+        logits = self._run(batch, device)
         if labels is None:
             return DecisionOutput(logits=logits)
         if self.training:
@@ -149,10 +147,22 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
             return DecisionOutput(nn.functional.nll_loss(log_p, labels), logits)
         return DecisionOutput(-(labels * log_p.masked_fill(labels == 0, 0)).sum(dim=1).mean(), logits)
 
-    def _may_replay(self, device: torch.device) -> bool:
-        if device.type != "cuda" or self.training or torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"):
-            return False
-        return self.runner.capturable and self.decision_head.capturable
+    def _run(self, batch: Batch, device: torch.device) -> Tensor:
+        """Plain inference takes the device's short cuts. Anything else runs the pass as it is."""
+        inferring = not (self.training or torch.is_grad_enabled() or torch.is_autocast_enabled(device.type))
+        capturable = self.runner.capturable and self.decision_head.capturable
+
+        def plan(batch: Batch, pasts: Mapping[int, Past]) -> tuple[Tensor, Any]:
+            tiling = Tiling.best(device, self.training)
+            return flatten(plan_inputs(batch, self.runner.plan, self.runner.causal, tiling, pasts))
+
+        if inferring and device.type == "cpu":
+            with fast_products(self.backbone.dtype):
+                return self._logits(unflatten(*plan(batch, self.state_cache.recall(self, batch))))
+        if inferring and device.type == "cuda" and capturable and (rounded := round_up(batch)):
+            return self._graphs.run(self, self._logits, *plan(rounded, {}), device)
+        flat, outline = plan(batch, {})
+        return self._logits(unflatten(flat.to(device, non_blocking=device.type == "cuda"), outline))
 
     def _logits(self, inputs: Inputs) -> Tensor:
         reads = inputs.reads

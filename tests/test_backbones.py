@@ -53,6 +53,7 @@ def test_packed_logits_and_gradients_equal_one_row_per_branch(model_type, nli):
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_text", "deberta-v2", "modernbert"])
 def test_a_state_of_several_tiles_split_over_several_passes(model_type, monkeypatch):
     monkeypatch.setattr(attention_openjev, "MAX_TILE", 16)
+    monkeypatch.setattr(attention_openjev, "CACHED_SCORES", 1500)
     model = tiny.model(model_type)
     readings = readings_of(model, tiny.REQUEST, OTHER)
     assert len(Batch.of(readings, 40).passes) > 1

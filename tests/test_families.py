@@ -69,7 +69,7 @@ def test_a_fresh_head_gives_the_same_logits_in_any_batch_and_trains_every_weight
     model = fresh(family, backbone)
     readings = readings_of(model, tiny.REQUEST, OTHER)
     alone = [row for r in (tiny.REQUEST, OTHER) for row in model(Batch.of(readings_of(model, r))).logits]
-    gpu_plan = plan_inputs(Batch.of(readings), model.runner.plan, model.runner.causal, Tiling.STACKED)
+    gpu_plan = plan_inputs(Batch.of(readings), model.runner.plan, model.runner.causal, Tiling.STACKED, {})
     output = model(Batch.of(readings), torch.zeros(len(readings), dtype=torch.long))
     for logits in (output.logits, model(Batch.of(readings, 50)).logits, model._logits(unflatten(*flatten(gpu_plan)))):
         torch.testing.assert_close(logits, torch.stack(alone), atol=2e-5, rtol=1e-5)
@@ -107,7 +107,7 @@ def test_marker_passes_of_about_one_length_share_a_graph_and_ignore_its_filler()
     model, outlines = fresh("marker"), set()
     for state in ("a", "a b c"):
         batch = Batch.of(readings_of(model, {"state": state, "questions": [Choice("Which?", ["a", "b"])]}))
-        flat, outline = flatten(plan_inputs(round_up(batch), model.runner.plan, causal=False, tiling=Tiling.STACKED))
+        flat, outline = flatten(plan_inputs(round_up(batch), model.runner.plan, False, Tiling.STACKED, {}))
         torch.testing.assert_close(model._logits(unflatten(flat, outline)), model(batch).logits)
         outlines.add(outline)
     assert len(outlines) == 1
