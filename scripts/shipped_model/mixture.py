@@ -86,12 +86,32 @@ def shortened(row: Row, draw: Draw) -> Row:
     return row | {"questions": questions}
 
 
+def balanced(rows: list[Row], batch: int, processes: int) -> list[Row]:
+    """The same batches, each in an order that gives every process's part of it about as much text."""
+    result, draw = [], Draw("balance")
+    for start in range(0, len(rows), batch):
+        parts: list[list[Row]] = [[] for _ in range(processes)]
+        loads = [0] * processes
+        sized = [(_size(row, draw), row) for row in rows[start : start + batch]]
+        for size, row in sorted(sized, key=lambda pair: -pair[0]):
+            with_room = (index for index, part in enumerate(parts) if len(part) * processes < batch)
+            lightest = min(with_room, key=loads.__getitem__)
+            parts[lightest].append(row)
+            loads[lightest] += size
+        result += [row for part in parts for row in part]
+    return result
+
+
 def _shuffled_for_ever(rows: list[Row], draw: Draw) -> Iterator[Row]:
     while True:
         yield from draw.mixed(rows)
 
 
 def _mean_size(rows: list[Row]) -> float:
-    """In characters, as trained on."""
     some, draw = rows[:: max(1, len(rows) // 200)], Draw("size")
-    return sum(len(json.dumps([row["state"], shortened(row, draw)["questions"]])) for row in some) / len(some)
+    return sum(_size(row, draw) for row in some) / len(some)
+
+
+def _size(row: Row, draw: Draw) -> int:
+    """In characters, as trained on."""
+    return len(json.dumps([row["state"], shortened(row, draw)["questions"]]))

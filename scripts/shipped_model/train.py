@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
 
 from openjev import OpenJevModel
 from openjev.data import Example, read_examples
@@ -21,13 +23,21 @@ from openjev.training.stages import Stage, model_after, run_stage
 
 from .generators import Row
 from .generators.asking import Draw
-from .mixture import Sources, kept_apart, mixture, read_sources, shortened
+from .mixture import Sources, balanced, kept_apart, mixture, read_sources, shortened
 
 BACKBONE, REVISION = "cross-encoder/nli-deberta-v3-base", "6c749ce3425cd33b46d187e45b92bbf96ee12ec7"
 MAX_BRANCH_TOKENS = 4096 + 512
 # Rows in each round of cross-entropy. Every round takes new rows, and lowers its learning rate to zero.
 ROUNDS = (640,)
-SETTINGS = TRAINING | {"learning_rate": 5e-4, "warmup_steps": 0.03, "disable_tqdm": True}
+BATCH_ROWS = 16  # over all processes
+SETTINGS = TRAINING | {
+    "learning_rate": 5e-4,
+    "warmup_steps": 0.02,
+    "frozen_layers": 3,
+    "num_train_epochs": 1,
+    "train_sampling_strategy": "sequential",
+    "disable_tqdm": True,
+}
 LAST_STAGE_ROWS, LAST_STAGE_RATE_SHARE = 640, 0.1
 # The rule: of these two, ship the one with the lower log loss on the selection rows.
 LAST_STAGES = {"reinforcement": "reinforce", "control": "log"}
@@ -45,19 +55,22 @@ def plan(
     sources: Sources, work: Path, rounds: Sequence[int], last_rows: int, settings: dict[str, Any]
 ) -> tuple[list[Stage], list[Stage]]:
     """The rounds of cross-entropy, and the two stages that compete to follow them."""
+    processes = int(os.environ.get("WORLD_SIZE", 1))
 
     def arguments(name: str, **changes: Any) -> DecisionTrainingArguments:
-        return DecisionTrainingArguments(str(work / name), num_train_epochs=1, **settings | changes)
+        changes["per_device_train_batch_size"] = BATCH_ROWS // processes
+        return DecisionTrainingArguments(str(work / name), **settings | changes)
 
     stream = mixture(sources)
-    rows = [list(islice(stream, size)) for size in rounds]
+    rows = [balanced(list(islice(stream, size)), BATCH_ROWS, processes) for size in rounds]
     names = [f"round-{number + 1}" for number in range(len(rounds))]
     supervised = [Stage(name, read_examples(own), arguments(name)) for name, own in zip(names, rows, strict=True)]
 
     new, replay = short_examples(list(islice(stream, last_rows))), short_examples(rows[-1][:last_rows])
     rates = {key: LAST_STAGE_RATE_SHARE * settings[key] for key in ("learning_rate", "head_learning_rate")}
+    changes = rates | {"train_sampling_strategy": "random"}
     rivals = [
-        Stage(name, new, arguments(name, **rates), ReinforceCallback(objective, replay=replay))
+        Stage(name, new, arguments(name, **changes), ReinforceCallback(objective, replay=replay))
         for name, objective in LAST_STAGES.items()
     ]
     return supervised, rivals
@@ -68,17 +81,14 @@ def short_examples(rows: list[Row]) -> Sequence[Example]:
     return read_examples([shortened(row, draw) for row in rows])
 
 
-def merged(recipe: Recipe, done: Sequence[Stage]) -> OpenJevModel:
-    return model_after(recipe, done[0].args, done).merge_and_unload().to(done[0].args.device).eval()
+def merged(recipe: Recipe, stage: Stage) -> OpenJevModel:
+    return model_after(recipe, stage.args, [stage]).merge_and_unload().to(stage.args.device).eval()
 
 
-def complete(recipe: Recipe, stages: Sequence[Stage], selection: Sequence[Example]) -> dict[str, Any]:
-    """Run the last of the stages and score it, unless that is done already."""
-    *done, stage = stages
-    if stage.record is None:
-        run_stage(model_after(recipe, stage.args, done), stage)
+def scored(recipe: Recipe, stage: Stage, selection: Sequence[Example]) -> dict[str, Any]:
+    """A finished stage's record, with its scores on the selection rows."""
     if not (path := Path(stage.args.output_dir, "selection.json")).exists():
-        write_json(path, evaluate(merged(recipe, stages), selection))
+        write_json(path, evaluate(merged(recipe, stage), selection))
     scores = {name: read_json(path)[name] for name in ("accuracy", "log_loss", "brier", "ece", "questions")}
     print(stage.name, scores, flush=True)
     return {**(stage.record or {}), "selection": scores}
@@ -98,14 +108,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     recipe = ShippedRecipe(arguments.backbone) if arguments.backbone else ShippedRecipe(BACKBONE, revision=REVISION)
     sources, settings = read_sources(arguments.data / "train"), SETTINGS | parse_yaml(arguments.set, "--set")
     rounds, rivals = plan(sources, arguments.work, arguments.rounds, arguments.last_rows, settings)
-    selection = short_examples(kept_apart("selection", sources, SELECTION_ROWS))
-    records = [complete(recipe, rounds[: count + 1], selection) for count in range(len(rounds))]
-    if arguments.output is None:
+    for index, stage in enumerate(rounds + rivals if arguments.output else rounds):
+        if stage.record is None:
+            run_stage(model_after(recipe, stage.args, rounds[:index]), stage)
+    processes = PartialState()
+    processes.destroy_process_group()
+    if not processes.is_main_process:
         return
 
-    results = {stage.name: complete(recipe, [*rounds, stage], selection) for stage in rivals}
+    selection = short_examples(kept_apart("selection", sources, SELECTION_ROWS))
+    records = [*(stage.record for stage in rounds[:-1]), scored(recipe, rounds[-1], selection)]
+    if arguments.output is None:
+        return
+    results = {stage.name: scored(recipe, stage, selection) for stage in rivals}
     best = min(rivals, key=lambda stage: results[stage.name]["selection"]["log_loss"])
-    fitted = calibrate(merged(recipe, [*rounds, best]), kept_apart("calibration", sources, CALIBRATION_ROWS))
+    fitted = calibrate(merged(recipe, best), kept_apart("calibration", sources, CALIBRATION_ROWS))
     model = model_after(recipe, best.args, [best])
     model.config.calibration = fitted["calibration"]
     save_standalone(model, arguments.output)
