@@ -389,7 +389,7 @@ def test_soft_targets_are_the_stated_chances(pairs):
             assert row["targets"][key] == pytest.approx([1 - chance, chance])
 
 
-def test_probes_bury_one_decisive_sentence_where_they_say():
+def test_probes_bury_each_decisive_sentence_where_they_say():
     rows = list(probes(lengths=[2000, 9000], measure=len))
     for row in rows:
         list(asked(row))
@@ -398,10 +398,12 @@ def test_probes_bury_one_decisive_sentence_where_they_say():
     for row in buried:
         *_, length, position = row["source"].split("_")
         lines = row["state"].split(". ")
-        assert int(length) <= sum(map(len, lines)) + len(lines) < int(length) + 200
+        assert int(length) <= sum(map(len, lines)) + len(lines) < int(length) + 700
         subject = re.match(r"\w+ ([A-Z]\w+|\w+ \S+) ", row["questions"]["q0"]["instructions"])[1]
-        [place] = [index for index, line in enumerate(lines) if line.lower().startswith(f"{subject.lower()} ")]
-        assert place / (len(lines) - 1) == pytest.approx({"start": 0, "middle": 0.5, "end": 1}[position], abs=0.03)
+        topic = row["questions"]["q0"]["instructions"].rstrip("?").split()[-1][:4]
+        about = [index for index, line in enumerate(lines) if line.lower().startswith(f"{subject.lower()} ")]
+        [place] = [index for index in about if lines[index].rstrip(".").split()[-1].startswith(topic)]
+        assert abs(place - {"start": 0, "middle": 0.5, "end": 1}[position] * (len(lines) - 1)) <= 3
         assert row["answers"]["q0"] == (" not " not in lines[place])
     for row in (row for row in rows if row["template"] == "probe_urgency"):
         forwards, backwards = (question["criteria"] for question in row["questions"].values())

@@ -42,21 +42,25 @@ def denied_topic(draw: Draw, domain: Domain) -> Iterator[Scene]:
         yield state, [choice(draw, "Which subject does the writer raise?", options, options.index(raised.name))]
 
 
-def buried(draw: Draw, domain: Domain, length: int, position: float, measure: Callable[[str], int]) -> Iterator[Scene]:
-    """Contrast pairs: one long state with the decisive sentence denied, then affirmed."""
-    for flag in domain.flags:
-        subject, *strangers = names(draw, domain, 20)
-        lines = filler(draw, domain, strangers, length, measure)
-        cut = round(position * len(lines))
-        for holds in (False, True):
-            state = " ".join([*lines[:cut], sentence(subject, signed(flag.predicate, holds)), *lines[cut:]])
-            yield state, [noul(question(subject, flag.predicate), holds)]
+def buried(draw: Draw, domain: Domain, length: int, measure: Callable[[str], int]) -> Iterator[tuple[str, Scene]]:
+    """A long state with decisive sentences at each position, then with all of them turned round. Each has a scene."""
+    everyone = names(draw, domain, 20)
+    subjects = dict(zip(POSITIONS, everyone, strict=False))
+    lines = filler(draw, domain, everyone[len(POSITIONS) :], length, measure)
+    facts = [(position, flag.predicate, draw.chance()) for position in POSITIONS for flag in domain.flags]
+    for side in (False, True):
+        text = list(lines)
+        for position, predicate, holds in reversed(facts):
+            line = sentence(subjects[position], signed(predicate, holds != side))
+            text.insert(round(POSITIONS[position] * len(lines)), line)
+        for position, predicate, holds in facts:
+            yield position, (" ".join(text), [noul(question(subjects[position], predicate), holds != side)])
 
 
 def probes(
     seed: int = 0, lengths: Sequence[int] = LENGTHS, measure: Callable[[str], int] = count_words
 ) -> Iterator[Row]:
-    """Every probe. Long states pass each of `lengths` by at most two sentences: in words, or as `measure` counts."""
+    """Every probe. `lengths` are those of the text around the decisive sentences: in words, or as `measure` counts."""
     draw = Draw(f"probes-{seed}")
     for domain in (domain for domain in DOMAINS if domain.held_out):
         for probe in (truth_words, urgency, denied_topic):
@@ -67,9 +71,11 @@ def probes(
             }
             for index, scene in enumerate(probe(draw, domain)):
                 yield to_row(f"{probe.__name__}-{domain.noun}-{index}", scene, **columns, pair=None)
-        for length, (position, share) in product(lengths, POSITIONS.items()):
-            name = f"probe_buried_{length}_{position}"
-            columns = {"source": name, "template": "probe_buried", "domain": domain.noun}
-            for index, scene in enumerate(buried(draw, domain, length, share, measure)):
-                pair = f"{name}-{domain.noun}-{index // 2}"
-                yield to_row(f"{pair}-{index % 2}", scene, **columns, pair=pair)
+        for length in lengths:
+            scenes = list(buried(draw, domain, length, measure))
+            for index, (position, scene) in enumerate(scenes):
+                side, fact = divmod(index, len(scenes) // 2)
+                name = f"probe_buried_{length}_{position}"
+                columns = {"source": name, "template": "probe_buried", "domain": domain.noun}
+                pair = f"{name}-{domain.noun}-{fact}"
+                yield to_row(f"{pair}-{side}", scene, **columns, pair=pair)
