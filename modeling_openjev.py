@@ -28,6 +28,7 @@ from .checkpoints_openjev import (
     apply_delta,
     cast,
     check_destination,
+    is_over_old_shipped_model,
     load_backbone,
     low_rank_part,
     make_delta,
@@ -229,7 +230,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         place: dict[str, Any] = {key: kwargs[key] for key in (*hub, "revision", "subfolder") if key in kwargs}
         dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
         adapter = dict(kwargs.pop("adapter_kwargs", None) or {})  # AutoModel's note that it was given a PEFT folder.
-        adapter_name = kwargs.pop("adapter_name", None)
+        adapter_path, adapter_name = adapter.pop("_adapter_model_path", None), kwargs.pop("adapter_name", None)
         if _holds(name, CONFIG_NAME, place) and _holds(name, ADAPTER_CONFIG_NAME, place):
             raise ValueError(f"{name} holds a model and an adapter, which may be merged into it already; separate them")
         if (config := kwargs.pop("config", None)) is None:
@@ -243,15 +244,18 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
 
         if config.thin:
             delta = read_weights(cached_file(name, DELTA_NAME, **place))
+            if adapter_path and is_over_old_shipped_model(name, adapter_path):
+                config.update({"family": "entailment", "head": {}, "calibration": {}, "max_branch_tokens": 512})
+                delta = {}
             model, report = cls._from_delta(config, delta, hub, kwargs)
-            model.name_or_path = model.config.name_or_path = str(name)
+            model.set_origin(name)
         else:
             with naming_damage(f"a weights file of {name}"):
                 model, report = super().from_pretrained(name, config=config, **kwargs)
         refuse_mismatch(name, report)
         if _holds(name, "tokenizer.json", place):
             model.tokenizer = OpenJevTokenizer.from_pretrained(name, **place)
-        if adapter_path := adapter.pop("_adapter_model_path", None):
+        if adapter_path:
             model.load_adapter(adapter_path, adapter_name, adapter_kwargs=hub | adapter)
         return (model, report) if wants_report else model
 
@@ -264,6 +268,10 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         model.config.thin, model.loaded_thin = False, True
         model._merged_factors = low_rank_part(delta)
         return model, report
+
+    def set_origin(self, name: str | os.PathLike[str]) -> None:
+        """Note where this model can be loaded from, which PEFT records as the base of any adapter."""
+        self.name_or_path = self.config.name_or_path = str(name)
 
     def load_adapter(self, peft_model_id: str | None = None, adapter_name: str | None = None, **kwargs: Any) -> Any:
         """Attach a PEFT adapter, with the head that was trained beside it, which Transformers 5.17 leaves out."""

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 
 from .backbones_openjev import is_causal
-from .checkpoints_openjev import naming_damage, read_weights
+from .checkpoints_openjev import is_over_old_shipped_model, naming_damage, read_weights
 from .configuration_openjev import OpenJevConfig
 from .converters import READERS, Source
 from .heads_openjev import entailment_label
@@ -78,8 +78,8 @@ def _load(source: Source, dtype: torch.dtype | str | None, device: torch.device)
         if path := source.find(settings):
             release = read(source)
             model = release.build(source, _precision(dtype, release.config, release.stored_dtype, device), device)
-            # PEFT records this as an adapter's base, and has nowhere to note a subfolder.
-            model.name_or_path = model.config.name_or_path = str(path.parent) if source.subfolder else source.name
+            # PEFT has nowhere to note a subfolder.
+            model.set_origin(path.parent if source.subfolder else source.name)
             return model
     if source.find(ADAPTER_CONFIG_NAME):
         return _load_adapter(source, dtype, device)
@@ -134,9 +134,12 @@ def _load_adapter(source: Source, dtype: torch.dtype | str | None, device: torch
         raise ValueError(
             f"the adapter {source} was not trained on a decision model; merge it into {base}, and load that"
         )
+    if is_over_old_shipped_model(base.name, weights.parent):
+        backbone = base.json(CONFIG_NAME)["base_checkpoint"]
+        base = Source(backbone["name"], hub=source.hub | {"revision": backbone["revision"]})
     # Merged, the model runs at full speed, and saves whole with any calibration that it is then given.
     model = PeftModel.from_pretrained(_load(base, dtype, device), str(weights.parent)).merge_and_unload()
-    model.name_or_path = model.config.name_or_path = str(weights.parent)
+    model.set_origin(weights.parent)
     model.loaded_thin = False
     return model.requires_grad_().eval()
 

@@ -123,6 +123,18 @@ def test_a_peft_adapter_loads_through_auto_model_with_its_head(published, tmp_pa
     assert numbers(AutoModel.from_pretrained(tmp_path / "again")) == close(tuned)
 
 
+def test_an_adapter_keeps_its_answers_now_that_the_shipped_model_is_trained(published, tmp_path):
+    tiny.model(tmp_path / "backbone", "entailment").save_pretrained(tmp_path / "hub_repo", thin=True)
+    old = with_lora(openjev.load(tmp_path / "hub_repo"))
+    old.save_pretrained(tmp_path / "old")
+    with_lora(published).get_base_model().save_pretrained(tmp_path / "hub_repo", thin=True)
+    new = with_lora(openjev.load(tmp_path / "hub_repo"))
+    new.save_pretrained(tmp_path / "new")
+    for load in (AutoModel.from_pretrained, openjev.load):
+        assert numbers(load(tmp_path / "old")) == close(old)
+        assert numbers(load(tmp_path / "new")) == close(new) != numbers(old)
+
+
 def test_an_adapter_does_not_inherit_the_guarantees_of_its_base(published):
     published.config.calibration = {"temperatures": {"default": 2.0}, "thresholds": {"default": 0.9}}
     assert with_lora(published).config.calibration == {"temperatures": {"default": 2.0}}
