@@ -76,12 +76,16 @@ class ImageReader:
         return ids, Patches(**self.processor(images, return_tensors="pt"))
 
 
+def decode_image(text: str) -> bytes:
+    """The file in a data URL or base64. A string is never opened, so a request cannot name a path or a host."""
+    return base64.b64decode("".join(_DATA_URL.sub("", text).split()), validate=True)
+
+
 def _open(source: Any) -> Any:
-    """A string is only ever decoded, so a request cannot make this process read a file or call a host."""
     if isinstance(source, Image.Image):
         return source
     if isinstance(source, str):
-        source = base64.b64decode("".join(_DATA_URL.sub("", source).split()), validate=True)
+        source = decode_image(source)
     return Image.open(io.BytesIO(source), formats=FORMATS)
 
 

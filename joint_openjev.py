@@ -85,15 +85,21 @@ class JointLayout(Layout):
         add(f"\nFIELD {number}\nID: {question.id}\nTYPE: {question.type}\nINSTRUCTION: ")
         prompt = add(render(question.instructions, compact=True) or question.id)
         add("\nALLOWED OPTIONS:\n")
-        texts, keys = self.option_texts(question), question.keys
-        places = {}
-        shown = range(len(keys)) if question.type == "score" else sorted(range(len(keys)), key=keys.__getitem__)
-        for slot, index in enumerate(reversed(shown) if question.type == "noul" else shown, 1):
+        texts, places = self.option_texts(question), {}
+        for slot, index in enumerate(self.option_order(question), 1):
             add(f"OPTION {slot}: ")
             places[index] = add(texts[index])
             add("\n")
         add("END FIELD\n")
-        return [prompt, *(places[index] for index in range(len(keys)))]
+        return [prompt, *(places[index] for index in range(len(texts)))]
+
+    @staticmethod
+    def option_order(question: Question) -> list[int]:
+        """A choice's options are shown by name, a score's by level, and "true" before "false"."""
+        keys = question.keys
+        if question.type == "score":
+            return list(range(len(keys)))
+        return sorted(range(len(keys)), key=keys.__getitem__, reverse=question.type == "noul")
 
     @staticmethod
     def option_texts(question: Question) -> list[str]:

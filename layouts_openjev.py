@@ -62,10 +62,7 @@ class Reader:
         need, question = max(needs, key=lambda pair: pair[0])
         if need >= self.limit:
             raise too_long(question, f"with its longest option it has {need:,} tokens", self.limit, "shorten it")
-        if len(state) + need > self.limit and not self.truncate:
-            found = f"the state ({len(state):,}) and this question ({need:,}) make {len(state) + need:,} tokens"
-            raise too_long(question, found, self.limit)
-        kept = self.count(state[: self.limit - need])
+        kept = self.count(state[: self.room(state, need, question)])
         return kept, len(state) - len(kept)
 
     def fit_row(self, state: list[int], request: Request, need: int, most: int | None = None) -> tuple[list[int], int]:
@@ -74,14 +71,18 @@ class Reader:
             found = f"the questions share one row of {need:,} tokens, and the limit is {self.limit:,} tokens"
             remedy = f"ask them in several requests, or for a wide choice {USE_TOURNAMENT}"
             raise RequestError(f"{found}; {remedy}", ("questions",), "tokens")
-        if not self.truncate:
-            if most is not None and len(state) > most:
-                raise too_long(None, f"the state has {len(state):,} tokens", most)
-            if len(state) + need > self.limit:
-                found = f"the state ({len(state):,}) and the questions ({need:,}) make {len(state) + need:,} tokens"
-                raise too_long(None, found, self.limit)
-        kept = self.count(state[:most][: self.limit - need])
+        if most is not None and len(state) > most and not self.truncate:
+            raise too_long(None, f"the state has {len(state):,} tokens", most)
+        kept = self.count(state[:most][: self.room(state, need)])
         return kept, len(state) - len(kept)
+
+    def room(self, state: list[int], need: int, question: Question | None = None) -> int:
+        """The tokens left for the state beside those that one question, or all, `need`. Refuses a cut not asked for."""
+        if len(state) + need > self.limit and not self.truncate:
+            asked = "this question" if question else "the questions"
+            found = f"the state ({len(state):,}) and {asked} ({need:,}) make {len(state) + need:,} tokens"
+            raise too_long(question, found, self.limit)
+        return max(0, self.limit - need)
 
     def _hopeless(self, text: str) -> bool:
         return len(text) > max(ALWAYS_TOKENISED, CHARACTERS_PER_TOKEN * self.limit)

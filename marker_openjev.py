@@ -22,6 +22,7 @@ FRAME = 4  # a row's [CLS] and its three [SEP]
 # When a question is over its budget, the options leave this much of it to the prompt, and neither is cut below these.
 PROMPT_RESERVE, SHORTEST_PROMPT, SHORTEST_BLOCK = 16, 8, 4
 NOUL_SIDES = {"false": "no, the statement does not hold", "true": "yes, the statement holds"}
+SHORTEN_QUESTION = f"shorten them or pass truncate=True, or for a wide choice {USE_TOURNAMENT}"
 
 
 class MarkerLayout(Layout):
@@ -68,10 +69,7 @@ class MarkerLayout(Layout):
             need = stop + 2
             if markers[-1] >= read.limit or (need > read.limit and not read.truncate):
                 raise too_long(question, f"with its options it has {need:,} tokens", read.limit, USE_TOURNAMENT)
-            room = max(0, read.limit - need)
-            if len(state) > room and not read.truncate:
-                found = f"the state ({len(state):,}) and this question ({need:,}) make {len(state) + need:,} tokens"
-                raise too_long(question, found, read.limit)
+            room = read.room(state, need, question)
 
             # A list is taken for a conversation, whose end matters most.
             kept = state[max(0, len(state) - room) :] if isinstance(request.state, list | tuple) else state[:room]
@@ -95,8 +93,7 @@ class MarkerLayout(Layout):
             blocks = [block[: max(SHORTEST_BLOCK, budget // len(blocks))] for block in blocks]
         cut = sum(len(ids) + 1 for ids in options) - sum(map(len, blocks))
         if cut and not read.truncate:
-            remedy = f"{USE_TOURNAMENT}, or pass truncate=True to cut the options"
-            raise too_long(question, f"its {len(blocks)} options make {size:,} tokens", budget, remedy)
+            raise too_long(question, f"its {len(blocks)} options make {size:,} tokens", budget, SHORTEN_QUESTION)
         return blocks, cut
 
     def prompt(self, question: Question, taken: int, read: Reader) -> tuple[list[int], int]:
@@ -105,8 +102,7 @@ class MarkerLayout(Layout):
         room = max(SHORTEST_PROMPT, self.max_question_tokens - taken)
         if len(ids) > room and not read.truncate:
             found = f"its instructions ({len(ids):,}) and options ({taken:,}) make {len(ids) + taken:,} tokens"
-            remedy = f"shorten them, pass truncate=True, or for a wide choice {USE_TOURNAMENT}"
-            raise too_long(question, found, self.max_question_tokens, remedy)
+            raise too_long(question, found, self.max_question_tokens, SHORTEN_QUESTION)
         return ids[:room], max(0, len(ids) - room)
 
     @staticmethod

@@ -18,6 +18,8 @@ class DecisionPipeline(Pipeline):
 
     A list gives a list and an iterator gives an iterator; their requests share packed passes, so `batch_size` is
     not needed. Other keywords are those of `decide_batch`.
+
+    Transformers finds this class only from a model's name. For a model that is loaded, call `DecisionPipeline(model)`.
     """
 
     _load_tokenizer = False  # The model brings its own.

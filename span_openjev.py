@@ -68,12 +68,11 @@ class SpanLayout(Layout):
             ids.extend([marker, *text])
             return row.span(start, start + 1) if self.read_markers else row.span(start + 1)
 
-        readings = [
-            Reading(
-                question.type, append(self.question_marker, prompt), [append(self.option_marker, o) for o in options]
-            )
-            for question, (prompt, *options) in zip(request.questions, asked, strict=True)
-        ]
+        readings = []
+        for question, (prompt, *options) in zip(request.questions, asked, strict=True):
+            prompt_span = append(self.question_marker, prompt)
+            option_spans = [append(self.option_marker, option) for option in options]
+            readings.append(Reading(question.type, prompt_span, option_spans))
         ids.append(self.sep)
         return Encoding(readings, [dropped] * len(readings))
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from .packing_openjev import Encoding
 from .questions_openjev import Question, Request
 
 OPTIONS_PER_REQUEST = 256  # so that a very wide choice does not run into the limit on a request's tokens
@@ -15,7 +15,7 @@ OPTIONS_PER_REQUEST = 256  # so that a very wide choice does not run into the li
 def groups_of(question: Question, size: int) -> list[Question]:
     """The fewest groups of at most `size` neighbouring options, as even as can be."""
     total = len(question.options)
-    count = -(-total // size)
+    count = math.ceil(total / size)
     bounds = [index * total // count for index in range(count + 1)]
     return [replace(question, options=question.options[start:stop]) for start, stop in pairwise(bounds)]
 
@@ -31,15 +31,13 @@ def narrow(
         step = 1 if model.layout.questions_meet else max(1, OPTIONS_PER_REQUEST // size)
         heats = [tuple(groups[start : start + step]) for start in range(0, len(groups), step)]
         encodings = [model.encode(replace(request, questions=heat), truncate) for heat in heats]
-        results = [
-            (Encoding([reading], [dropped]), [logits])
-            for encoding, rows in zip(encodings, model.predict(encodings, token_budget), strict=True)
-            for reading, dropped, logits in zip(encoding.readings, encoding.dropped, rows, strict=True)
-        ]
-        winners = []
-        for group, result in zip(groups, results, strict=True):
-            (answer,) = model.answer(replace(request, questions=(group,), keyed=False), *result)
-            winners.append(group.options[group.keys.index(answer["choice"])])
-            most_dropped = max(most_dropped, answer.get("truncated", 0))
+        rows = [row for logits in model.predict(encodings, token_budget) for row in logits]
+        if not math.isfinite(sum(map(sum, rows))):
+            raise FloatingPointError(
+                f"question {question.id!r}: the model's result is not finite for one of its groups"
+            )
+        # No calibration changes which option comes first, so the logits decide.
+        winners = [group.options[row.index(max(row))] for group, row in zip(groups, rows, strict=True)]
+        most_dropped = max(most_dropped, *(max(encoding.dropped) for encoding in encodings))
         question = replace(question, options=tuple(winners))
     return question, most_dropped

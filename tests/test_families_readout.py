@@ -123,6 +123,13 @@ def test_users_text_cannot_end_the_turn_and_a_cut_keeps_the_question():
     assert model.tokenizer.decode(ids).endswith("(A to B) only.<|im_end|>\n<|im_start|>assistant")
 
 
+def test_a_tournament_picks_no_winner_from_results_that_are_not_finite(monkeypatch):
+    model = tiny.model()
+    monkeypatch.setattr(model, "predict", lambda encodings, budget: [[[0.0, 1.0], [float("nan"), 0.0]]])
+    with pytest.raises(FloatingPointError, match="one of its groups"):
+        model.tournament("ok", [Choice("Which?", list("abcd"))], group_size=2)
+
+
 def test_more_options_than_letters_go_to_a_tournament():
     model, questions = chat_model(), [Choice("Which?", [f"n{n}" for n in range(27)])]
     with pytest.raises(RequestError, match="tournament"):

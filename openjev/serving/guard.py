@@ -71,11 +71,8 @@ class Guard:
             return
         # With no key, any web page can post here, or point its own name at this address and read the answers too.
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
-        if (
-            not self.settings.allow_anyone
-            and not is_loopback(_host_name(host))
-            and _host_name(host) != self.settings.host
-        ):
+        name = _host_name(host)
+        if not (self.settings.allow_anyone or is_loopback(name) or name == self.settings.host):
             message = "with no key this server answers only as localhost; set a key, or start it with --allow-anyone"
             raise Refusal(403, message, "permission_error")
         if origin is not None and origin.lower().partition("://")[2] != host:

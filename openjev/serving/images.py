@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import base64
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..images_openjev import decode_image
 from ..questions_openjev import Path, Request, RequestError
 
 MAX_IMAGES = 16
-DATA_URL = re.compile(r"\Adata:image/[\w.+-]+;base64,")
 
 
 def read_images(body: Mapping[str, Any], parts: Mapping[str, bytes]) -> tuple[list[bytes], list[str]]:
@@ -67,7 +66,7 @@ def _asset(placeholder: str, asset: Any, parts: Mapping[str, bytes]) -> bytes:
 
 def _decode(text: Any, path: Path) -> bytes:
     try:
-        return base64.b64decode("".join(DATA_URL.sub("", text).split()), validate=True)
+        return decode_image(text)
     except (TypeError, ValueError):
         raise RequestError(
             "an image must be a data URL or base64; paths and links are not read", path, "schema"
