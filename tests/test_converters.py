@@ -225,6 +225,10 @@ def test_convert_replaces_only_an_earlier_conversion(tmp_path, capsys):
     for folder, family in ((source, "span"), (other, "marker")):
         assert main(["convert", str(folder), "--output", str(out), "--json"]) == 0
         assert json.loads(capsys.readouterr().out)["family"] == released.load(out).config.family == family
+    tiny.model().save_pretrained(out)  # As training into that folder does.
+    assert main(["convert", str(source), "--output", str(out)]) == 1
+    assert "a model of its own" in capsys.readouterr().err
+    assert released.load(out).config.family == "branch"
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import json
 import math
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME, logging
 from ..calibration_openjev import bucket
 from ..checkpoints_openjev import cast, staged
 from ..configuration_openjev import OpenJevConfig
+from ..data.files import write_json
 from ..questions_openjev import QUESTION_TYPES
 from .release import SPECIAL_TOKENS, Release, Source, check_tensors, rename
 
@@ -118,8 +117,8 @@ def export_laya(model: Any, folder: str | os.PathLike[str], dtype: torch.dtype |
         (stage / "tokenizer").mkdir()
         (stage / "tokenizer/tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         inputs = {"model_input_names": ["input_ids", "attention_mask"]}
-        _write_json(stage / "tokenizer/tokenizer_config.json", names | inputs)
-        _write_json(stage / SETTINGS, settings)
+        write_json(stage / "tokenizer/tokenizer_config.json", names | inputs)
+        write_json(stage / SETTINGS, settings)
 
 
 def _temperatures(calibration: dict[str, Any]) -> dict[str, Any]:
@@ -139,7 +138,3 @@ def _temperatures(calibration: dict[str, Any]) -> dict[str, Any]:
                 f"{temperature:.4g} for {key}; change it in config.calibration, or keep OpenJev's format"
             )
     return {"temperature": list(by_type.values()), "temperature_by_options": by_bucket}
-
-
-def _write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
