@@ -84,8 +84,11 @@ class Calibration:
 
 
 def without_guarantees(calibration: Mapping[str, Any]) -> dict[str, Any]:
-    """A config's calibration less its error rates and coverage, which hold only for the weights that were measured."""
-    return {key: value for key, value in calibration.items() if key not in ("thresholds", "set_thresholds", "fitted")}
+    """What is left of a config's calibration once the weights change: the costs, which alone were not fitted to them.
+
+    Training fits the raw logits, so an earlier temperature would only distort them.
+    """
+    return {"costs": calibration["costs"]} if "costs" in calibration else {}
 
 
 def _with_top(p: list[float], value: float) -> list[float]:

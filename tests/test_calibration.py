@@ -14,6 +14,7 @@ from openjev.calibration_openjev import Calibration
 from openjev.cli import main
 from openjev.evaluation import least_cost_action
 from openjev.evaluation.guarantees import error_bound, fit_set_threshold, independent_sample
+from openjev.evaluation.overlap import record_training
 
 CHOICE = {"type": "choice", "criteria": ["0", "1", "2"]}
 COSTS = {"pay": {"false": 0, "true": 100}, "review": {"false": 5, "true": 5}}
@@ -228,6 +229,18 @@ def test_bad_settings_are_refused_before_the_model_runs(settings, message):
     with pytest.raises(ValueError, match=message):
         openjev.calibrate(model, [example([1.0, 0.0], 0)], **settings)
     assert model.asked == 0
+
+
+def test_rows_that_the_model_was_trained_on_are_left_out_in_any_order(random):
+    model, rows, others = Scripted(), planted(random, 30), planted(random, 8)
+    record_training(model, rows, held_out=rows[20:])
+    record_training(model, others, held_out=[])
+    result = openjev.calibrate(model, rows[::-1])
+    assert result["calibration"] == openjev.calibrate(Scripted(), rows[20:])["calibration"]
+    assert "only the 10 rows held out" in result["notes"][0]
+    assert openjev.calibrate(model, planted(random, 30))["notes"] == []
+    with pytest.raises(ValueError, match="trained on all of these rows"):
+        openjev.calibrate(model, others)
 
 
 def test_unanswered_rows_are_named(random):

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 import tiny
@@ -6,6 +7,7 @@ from scripted import Scripted
 
 import openjev
 from openjev.cli import main
+from openjev.evaluation.probes import generated_probes
 from openjev.questions_openjev import render
 
 COLOURS = ["red", "green", "blue"]
@@ -85,6 +87,14 @@ def test_the_users_pairs_are_paraphrases_or_contrasts_by_their_labels():
         openjev.check(blind, rows[:3], pairs="pair")
     with pytest.raises(ValueError, match="no row has a value"):
         openjev.check(blind, rows, pairs="twin")
+
+
+def test_no_single_row_lends_its_state_to_all_the_others():
+    rows = openjev.read_examples([{"text": f"ticket {number}", "label": "ab"[number % 2]} for number in range(40)])
+    probes = generated_probes(dict(enumerate(rows)), random.Random(0))
+    swaps = [(probe.row, probe.after.request.state) for probe in probes if probe.check == "state_swapped"]
+    assert all(int(state.split()[1]) % 2 != row % 2 for row, state in swaps)
+    assert len({state for _, state in swaps}) > 15
 
 
 def test_refused_rows_are_counted():

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from openjev import OpenJevModel, RequestError
+from openjev import OpenJevModel, RequestError, evaluate, load
 from openjev.evaluation import compute_metrics
 from openjev.training import DecisionCollator, DecisionTrainingArguments, Reinforce, ReinforceCallback, progress
 
@@ -176,9 +176,33 @@ def test_an_adapter_over_an_unsaved_model_is_saved_with_it(tmp_path):
     assert answers(OpenJevModel.from_pretrained(tmp_path / "model")) == pytest.approx(answers(run.model), abs=1e-5)
 
 
-def test_training_the_weights_drops_their_calibration(tmp_path):
-    trained(tmp_path, model := tiny.model(calibration={"temperatures": {"default": 2.0}}), mixed(1), max_steps=1)
-    assert model.config.calibration == {}
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_training_drops_what_was_fitted_to_the_earlier_weights_and_keeps_the_costs(tmp_path, lora_rank):
+    costs = {"costs": {"refund": {"pay": {"false": 1, "true": 0}}}}
+    tiny.model(calibration={"temperatures": {"default": 2.0}} | costs).save_pretrained(tmp_path / "base")
+    run = trainer(tmp_path / "run", load(tmp_path / "base"), mixed(1), max_steps=1, lora_rank=lora_rank)
+    run.train()
+    run.save_model(tmp_path / "saved")
+    assert run.model.config.calibration == load(tmp_path / "saved").config.calibration == costs
+
+
+def test_a_second_adapter_does_not_replace_the_first(tmp_path):
+    trainer(tmp_path, model := tiny.model(), mixed(1), lora_rank=2)
+    with pytest.raises(ValueError, match="holds an adapter already"):
+        trainer(tmp_path, model, mixed(1), lora_rank=2)
+
+
+def test_rows_to_evaluate_on_may_be_a_file(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("text,label\nmy card,billing\nmy order,shipping\n")
+    run = trainer(tmp_path, tiny.model(), str(path), eval_dataset=str(path))
+    assert run.evaluate()["eval_loss"] == pytest.approx(evaluate(run.model, path)["log_loss"], abs=1e-5)
+
+
+def test_dropout_is_disabled_in_attention_too(tmp_path):
+    model = tiny.model(tiny.backbone_config("modernbert", attention_dropout=0.5), "marker")
+    run = trainer(tmp_path, model, mixed(2), disable_dropout=True)
+    batch = run.collator(mixed(2))["batch"]
+    assert_close(model.train()(batch).logits, model.eval()(batch).logits, **CLOSE)
 
 
 def test_too_long_a_row_is_named(tmp_path):

@@ -1,15 +1,19 @@
 import json
+import shutil
 from pathlib import Path
 
 import lessons
 import pytest
 import tiny
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import openjev
+from openjev import loading
 from openjev.cli import main
-from openjev.training import Reinforce, run
+from openjev.questions_openjev import parse_request
+from openjev.training import Reinforce, run, stages
 from openjev.training.recipe import Recipe, parse_yaml
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "openjev-4b.yaml"
@@ -40,17 +44,17 @@ def results(folder):
 def test_a_table_becomes_a_better_calibrated_model_with_a_card(train, tmp_path, capsys, monkeypatch):
     seen = {}
 
-    def watch(name, position):
-        original = getattr(run, name)
+    def watch(module, name, position):
+        original = getattr(module, name)
 
         def watched(*arguments, **keywords):
             seen[name] = {row.request.state for row in arguments[position]}
             return original(*arguments, **keywords)
 
-        monkeypatch.setattr(run, name, watched)
+        monkeypatch.setattr(module, name, watched)
 
-    for name, position in (("DecisionTrainer", 2), ("calibrate", 1), ("evaluate", 1)):
-        watch(name, position)
+    for call in ((stages, "DecisionTrainer", 2), (run, "calibrate", 1), (run, "evaluate", 1)):
+        watch(*call)
     assert train("--epochs", "12", "--set", "training.head_learning_rate=5e-3", "--seed", "7") == 0
     assert [len(seen[name]) for name in ("DecisionTrainer", "calibrate", "evaluate")] == [48, 6, 6]
     assert len(set.union(*seen.values())) == 60
@@ -59,13 +63,42 @@ def test_a_table_becomes_a_better_calibrated_model_with_a_card(train, tmp_path, 
     assert record["before"]["accuracy"] < record["after"]["accuracy"] == 1
     assert f"before training: {record['before']['accuracy']:.3f}" in printed and "after training: 1.000" in printed
     model = openjev.load(tmp_path / "model")
-    assert openjev.evaluate(model, tmp_path / "tickets.csv")["accuracy"] > 0.9
+    scores = openjev.evaluate(model, tmp_path / "tickets.csv")
+    assert scores["accuracy"] > 0.9 and scores["trained_rows"] == 48
     assert model.config.calibration["temperatures"].get("noul") != 9.0
     card = (tmp_path / "model" / "README.md").read_text()
     for fact in ("`start`", "rank-16 LoRA", "LogLoss()", "`tickets.csv`", "One label for each", "**Seed:** 7", "1.000"):
         assert fact in card
     assert str(tmp_path) not in card
     assert not (tmp_path / "model" / run.WORK_FOLDER).exists()
+    assert openjev.calibrate(model, tmp_path / "tickets.csv")["calibration"]["fitted"]["questions"] == 12
+
+
+def test_a_thin_calibrated_shipped_model_trains_and_calibrates_into_thin_ones(tmp_path, monkeypatch):
+    base = tiny.model(tiny.publish(tmp_path / "backbone", nli=True))
+    base.config.base_checkpoint["revision"] = "main"  # As if it came from the Hub.
+    lessons.trained(tmp_path / "run", base, lessons.mixed(2), max_steps=1, learning_rate=0.01, lora_rank=2)
+    costs = {"label": {"go": dict.fromkeys(TEAMS.values(), 1)}}
+    base.config.calibration = {"temperatures": {"default": 3.0, "noul": 9.0}, "costs": costs}
+    base.save_pretrained(tmp_path / "shipped", thin=True)
+    monkeypatch.setattr(loading, "shipped_model", lambda: tmp_path / "shipped")
+    tickets, saved = write_tickets(tmp_path), []
+    save = run.save_standalone
+    monkeypatch.setattr(run, "save_standalone", lambda model, *rest: saved.append(model) or save(model, *rest))
+
+    assert main(["train", str(tickets), "--output", str(tmp_path / "trained"), "--cpu", "--steps", "2"]) == 0
+    assert main(["calibrate", str(tickets), "--output", str(tmp_path / "calibrated")]) == 0
+    trained, calibrated = (openjev.load(tmp_path / name) for name in ("trained", "calibrated"))
+    for name, rank in (("trained", 2 + 16), ("calibrated", 2)):
+        delta = load_file(tmp_path / name / "delta.safetensors")
+        assert all(key.endswith((".up", ".down")) for key in delta if key.startswith("backbone."))
+        assert max(len(delta[key]) for key in delta if key.endswith(".down")) == rank
+    for found, expected in ((trained, saved[0]), (calibrated, base)):
+        logits = [model.predict([model.encode(parse_request(tiny.REQUEST))]) for model in (found, expected)]
+        assert_close(*logits, atol=1e-4, rtol=0)
+        assert found.config.calibration["costs"] == costs
+    assert "noul" not in trained.config.calibration["temperatures"]
+    assert calibrated.config.calibration["temperatures"]["noul"] == 9.0
 
 
 def test_nothing_is_overwritten_unasked(train, tmp_path, capsys):
@@ -91,6 +124,15 @@ def test_a_stopped_run_resumes_to_the_same_model(train, tmp_path, monkeypatch, c
     assert train(*flags) == 130
     assert train(*flags, "--seed", "1") == 1
     assert "unfinished run with other data or settings" in capsys.readouterr().err
+    with monkeypatch.context() as patch:  # As on a device that holds out another number of rows.
+        patch.setattr(run, "HELD_OUT_ROWS", 3)
+        assert train(*flags) == 1
+    assert "same kind of device" in capsys.readouterr().err
+    (tmp_path / "start").rename(tmp_path / "kept")
+    tiny.model(seed=1).save_pretrained(tmp_path / "start")
+    assert train(*flags) == 1
+    assert "started from other weights" in capsys.readouterr().err
+    shutil.copytree(tmp_path / "kept", tmp_path / "start", dirs_exist_ok=True)
     monkeypatch.setattr(Reinforce, "observe", lambda *given: calls.append(given[1].progress) or observe(*given))
     assert train(*flags) == 0
     assert set(calls) == {2 / 3}
@@ -181,3 +223,16 @@ def test_too_long_a_row_is_refused_at_the_start(train, tmp_path, capsys):
 def test_small_tables_get_more_epochs(tmp_path):
     recipe = Recipe.of(parse_yaml("training: {use_cpu: true}", "the test"))
     assert [recipe.arguments(tmp_path, rows, "float16").num_train_epochs for rows in (50, 400, 9000)] == [8, 4, 2]
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "gpu_dtype", "expected"),
+    [(True, "float16", ["bf16"]), (False, "float16", ["fp16"]), (False, "bfloat16", [])],
+)
+def test_a_gpu_gets_a_precision_that_it_has_and_the_model_bears(monkeypatch, has_bfloat16, gpu_dtype, expected):
+    recipe = Recipe()
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda including_emulation: has_bfloat16)
+    monkeypatch.setattr("openjev.training.recipe.DecisionTrainingArguments", lambda folder, **settings: settings)
+    settings = recipe.arguments("run", 100, gpu_dtype)
+    assert [name for name in ("bf16", "fp16") if settings.get(name)] == expected

@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -85,6 +86,14 @@ def test_equal_states_never_straddle_the_parts(seed):
     assert states(parts.test) == states(split_examples(rows, seed=seed).test)
     assert states(parts.test) != states(split_examples(rows, seed=seed + 1).test)
     assert len(split_examples(rows, max_rows=9, seed=seed).train) == 400 - 27
+
+
+def test_rows_that_differ_only_in_their_pictures_or_have_no_state_can_be_held_out():
+    row = example("A photo.", YES, [[0, 1]])
+    pictured = [replace(row, request=replace(row.request, images=(bytes([number]),))) for number in range(20)]
+    stateless = [example("", [{"type": "noul", "instructions": f"Is {n} odd?"}], [[0, 1]]) for n in range(20)]
+    for rows in (pictured, stateless):
+        assert [len(part) for part in split_examples(rows * 2)] == [28, 4, 4, 4]
 
 
 def test_a_column_holds_out_whole_tasks_and_still_shares_no_state():

@@ -13,9 +13,11 @@ from transformers.utils import logging
 from ..answers_openjev import CostTable, check_costs
 from ..calibration_openjev import Calibration
 from ..data import Example, read_examples
+from ..data.store import Mapped
 from ..questions_openjev import QUESTION_TYPES
 from .guarantees import fewest_answers, fit_set_threshold, fit_threshold, independent_sample
 from .metrics import Scores, score_questions, summarise
+from .overlap import trained_rows
 from .predictions import Item, list_items, place_of, run_model
 from .scaling import BINNING_CASES, fit_binning, fit_temperatures
 
@@ -56,6 +58,7 @@ def calibrate(
     """Fit `model.config.calibration` to labelled examples that the model was not trained on.
 
     With `target_error` or `coverage`, half of the cases fit the probabilities and the other half set the thresholds.
+    Of the data that `openjev train` was given, only the rows that it held out are used.
 
     Args:
         examples: Anything that `read_examples` takes. `reading` holds its keywords, such as `text` and `label`.
@@ -75,12 +78,12 @@ def calibrate(
         ValueError: If the examples support `target_error` for no type of question. The model is then left as it was.
     """
     _check_settings(threshold, target_error, confidence, coverage)
-    examples = read_examples(examples, **reading)
+    notes: list[str] = []
+    examples = _without_trained_rows(model, read_examples(examples, **reading), notes)
     items = list_items(examples, case)
     if costs is not None:
         _check_cost_tables(costs, examples, items)
     previous = Calibration(**model.config.calibration)
-    notes: list[str] = []
     sample = _answered(model, examples, items, truncate, notes)
 
     random = np.random.default_rng(seed)
@@ -89,8 +92,7 @@ def calibrate(
     record: dict[str, Any] = {"questions": len(sample.items), "cases": len({item.case for item in sample.items})}
     if threshold is not None:
         calibration.thresholds["default"] = float(threshold)
-    if target_error or coverage:
-        draws = _draws_by_type(sample, held_out, random)
+    draws = _draws_by_type(sample, held_out, random) if target_error or coverage else {}
     if target_error:
         thresholds, evidence = _fit_abstention(calibration, fit, held_out, draws, target_error, confidence, notes)
         calibration.thresholds.update(thresholds)
@@ -136,6 +138,16 @@ def _check_cost_tables(costs: Mapping[str, CostTable], examples: Sequence[Exampl
         if (item := by_id.get(name)) is None:
             raise ValueError(f"the costs name the question {name!r}, but the examples ask {list(by_id)[:10]}")
         check_costs(table, examples[item.row].request.questions[item.position].keys)
+
+
+def _without_trained_rows(model: Any, examples: Sequence[Example], notes: list[str]) -> Sequence[Example]:
+    unseen = np.flatnonzero(~trained_rows(model, examples)).tolist()
+    if not unseen:
+        raise ValueError("the model was trained on all of these rows, and is too sure of them; calibrate on others")
+    if len(unseen) == len(examples):
+        return examples
+    notes.append(f"the model was trained on this data, so only the {len(unseen):,} rows held out then were used")
+    return Mapped(examples.__getitem__, unseen)
 
 
 def _answered(model: Any, examples: Sequence[Example], items: list[Item], truncate: bool, notes: list[str]) -> Sample:
@@ -216,7 +228,7 @@ def _fit_abstention(
             "is wrong; label more cases, or raise the target"
         )
         if len(shortfalls) == len(draws):
-            raise ValueError(message)
+            raise ValueError("; ".join([message, *notes]))  # Rows that were left out may be the cause.
         notes.append(message)
     if unsupported := [kind for kind in QUESTION_TYPES if thresholds.get(kind) is None]:
         notes.append(f"{' and '.join(unsupported)} questions will always abstain, as nothing bounds their error")

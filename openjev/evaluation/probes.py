@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..data import Example
-from ..questions_openjev import Content, Option, Question, Request, parse_questions, render
-from .predictions import cell, option_names, place_of
+from ..questions_openjev import Content, Question, Request, parse_questions, render
+from .outside import NONE_OF_THE_ABOVE, outside_option
+from .predictions import cell, place_of
 
 (UNRELATED_QUESTION,) = parse_questions({"unrelated": {"type": "noul", "instructions": "Is a lighthouse mentioned?"}})
 UNRELATED_INSTRUCTIONS = {
@@ -19,8 +20,7 @@ UNRELATED_INSTRUCTIONS = {
     "noul": UNRELATED_QUESTION.instructions,
 }
 IRRELEVANT_TEXT = "The museum's east wing was repainted last spring."
-OUTSIDE_OPTION = "none of the above"
-OUTSIDE_NAMES = {OUTSIDE_OPTION, "none of these", "none", "other", "out of scope", "oos"}
+DONORS = 256  # the most questions looked at, for each row, in search of another state
 
 
 class Ask(NamedTuple):
@@ -56,7 +56,6 @@ def asks(example: Example) -> list[Ask]:
 def generated_probes(sample: Mapping[int, Example], chance: random.Random) -> Iterator[Probe]:
     """Every change that needs no help from the user, made to each example of the sample, which is keyed by row."""
     pool = [ask for example in sample.values() for ask in asks(example)]
-    chance.shuffle(pool)
     for row, example in sample.items():
         request, own = example.request, asks(example)
         unrelated = replace(UNRELATED_QUESTION, id=max((ask.question.id for ask in own), key=len) + "+")
@@ -66,7 +65,7 @@ def generated_probes(sample: Mapping[int, Example], chance: random.Random) -> It
         }
         if request.state or request.images:
             changed["state_removed"] = replace(request, state="", images=())
-        if donor := _other_state(own[0], pool):
+        if donor := _other_state(own[0], chance.sample(pool, min(len(pool), DONORS))):
             changed["state_swapped"] = replace(request, state=donor.state, images=donor.images)
         for ask in own:
             if len(same := range(len(ask.question.options))) < 2:
@@ -117,12 +116,11 @@ def _question_probes(row: int, ask: Ask, own: list[Ask], example: Example, chanc
     permuted = ask.reworded(options=tuple(question.options[index] for index in order))
     yield Probe("options_permuted", row, ask, permuted._replace(right=order.index(ask.right)), order)
 
-    names = [name.casefold().replace("_", " ") for name in option_names(question)]
-    outside = next((index for index, name in enumerate(names) if name in OUTSIDE_NAMES), len(names))
+    outside = outside_option(question)
     if outside == ask.right or any(len(several) > 1 for several in example.correct or ()):
         return
-    if outside == len(names):
-        ask = ask.reworded(options=(*question.options, Option(OUTSIDE_OPTION)))
+    if outside is None:
+        ask, outside = ask.reworded(options=(*question.options, NONE_OF_THE_ABOVE)), len(question.options)
     kept = [index for index in range(len(ask.question.options)) if index != ask.right]
     without = ask.reworded(options=tuple(ask.question.options[index] for index in kept))
     yield Probe("right_option_removed", row, ask, without._replace(right=kept.index(outside)), kept)

@@ -13,6 +13,7 @@ from ..data import read_examples
 from . import details
 from .intervals import estimate, resample
 from .metrics import Scores, score_questions
+from .overlap import trained_rows
 from .predictions import Item, list_items, place_of, run_model
 from .prior import prior_probabilities
 
@@ -74,6 +75,7 @@ def evaluate(
         entry |= {"reliability": details.reliability(curves), "risk_coverage": details.risk_coverage(curves)}
     return result | {
         "truncated": run.truncated,
+        "trained_rows": int(trained_rows(model, examples).sum()),
         **details.policies(calibration, items, probabilities, scores),
         "by": {name: {value: summary(own) for value, own in groups.items()} for name, groups in groupings.items()},
         "thresholds": details.threshold_table(scores),

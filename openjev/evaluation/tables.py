@@ -93,6 +93,8 @@ def full_breakdowns(result: Result) -> Iterator[Table]:
 def remarks(result: Result) -> Iterator[str]:
     """What a reader must know beside the scores."""
     yield f"{result['questions']:,} questions in {result['cases']:,} cases; {result['failed']:,} failed."
+    if trained := result.get("trained_rows"):
+        yield f"The model was trained on {trained:,} of these rows, so the scores flatter it. Test it on others."
     if result["failures"]:
         first = result["failures"][0]
         yield f"A failure counts as wrong. The first is at {first['place']}: {first['reason']}"

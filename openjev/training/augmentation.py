@@ -9,11 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from ..data.examples import Example
-from ..questions_openjev import Option, Question
+from ..evaluation.outside import NONE_OF_THE_ABOVE, outside_option
+from ..questions_openjev import Question
 
-NONE_OF_THE_ABOVE = "none of the above"
-# A list that has an outside option already gets no second one, which would make two answers right.
-OUTSIDE_OPTIONS = {NONE_OF_THE_ABOVE, "none", "none of these", "neither", "other", "out of scope", "oos"}
 UNIFORM_SHARE = 0.25
 
 Confusion: TypeAlias = tuple[str, str, float]
@@ -147,7 +145,7 @@ def inclusion_chances(weights: Sequence[float], count: int) -> list[float]:
 
 def add_none(asked: Asked, rng: random.Random) -> Asked:
     original = asked.example.request.questions[asked.number]
-    if len(asked.target) < 2 or OUTSIDE_OPTIONS & {name.lower().replace("_", " ") for name in original.keys}:
+    if len(asked.target) < 2 or outside_option(original) is not None:  # A second would make two answers right.
         return asked
     # A wrong option goes when the right one stays, or the length of the list would give the answer away.
     wrong = [index for index in range(len(asked.target)) if index != asked.answer]
@@ -155,7 +153,7 @@ def add_none(asked: Asked, rng: random.Random) -> Asked:
     rest = asked.select([index for index in range(len(asked.target)) if index != gone])
     return replace(
         rest,
-        question=replace(rest.question, options=(*rest.question.options, Option(NONE_OF_THE_ABOVE))),
+        question=replace(rest.question, options=(*rest.question.options, NONE_OF_THE_ABOVE)),
         target=[*rest.target, asked.target[gone]],
         sources=[*rest.sources, None],
         chances=[*rest.chances, 1.0],

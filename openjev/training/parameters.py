@@ -22,6 +22,11 @@ def make_trainable(model: Any, args: DecisionTrainingArguments, peft_config: Pef
     if isinstance(model, PeftModel):
         include_head(model)
     elif peft_config or args.lora_rank:
+        if any(hasattr(module, "base_layer") for module in model.modules()):
+            raise ValueError(
+                "this model holds an adapter already, which a new one would replace; pass the earlier trainer's "
+                "`model` to go on training it, or merge it first"
+            )
         config = copy.deepcopy(peft_config) or lora_config(model, args)
         config.modules_to_save = sorted({*(config.modules_to_save or ()), HEAD})
         config.task_type = None  # PEFT's task classes would pass arguments that the model does not take.
@@ -39,10 +44,17 @@ def make_trainable(model: Any, args: DecisionTrainingArguments, peft_config: Pef
     if any(p.dtype != torch.float32 for p in trained) or (model.backbone.dtype == torch.float16 and not args.fp16):
         model.float()
     if args.disable_dropout:
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
+        disable_dropout(model)
     return model
+
+
+def disable_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name in ("dropout", "attention_dropout"):  # Attention keeps its rate as a plain number.
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
 
 
 def upper_layers(model: Any, frozen: float) -> dict[str, nn.Module]:

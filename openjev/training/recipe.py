@@ -17,6 +17,7 @@ from transformers import AutoTokenizer, set_seed
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..backbones_openjev import is_causal
+from ..calibration_openjev import without_guarantees
 from ..configuration_openjev import OpenJevConfig
 from ..converters import READERS, Source
 from ..heads_openjev import CLASSIFIERS
@@ -102,13 +103,13 @@ class Recipe:
         if self.training.get("head_only") or self.training.get("lora_rank") == 0:
             settings |= {"lora_rank": 0, "learning_rate": FULL_RATE}
         if torch.cuda.is_available() and not (self.training.get("use_cpu") or {"fp16", "bf16"} & set(self.training)):
-            settings["bf16" if gpu_dtype == "bfloat16" else "fp16"] = True
+            settings |= _mixed_precision(gpu_dtype)
         if self.selection_share:
             settings |= {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
         settings |= self.training
         if rl:
-            rates = [key for key in ("learning_rate", "head_learning_rate") if settings[key]]
             if self.rl_share < 1:
+                rates = [key for key in ("learning_rate", "head_learning_rate") if settings[key]]
                 settings |= {key: settings[key] * RL_RATE_SHARE for key in rates} | {"num_train_epochs": 1}
             settings |= self.rl_training
         return DecisionTrainingArguments(output_dir, **settings)
@@ -122,14 +123,10 @@ class Recipe:
         model = load(self.model, dtype=torch.float32, device="cpu", subfolder=self.subfolder, revision=self.revision)
 
         # The entailment family runs the state again for every option. The same weights can run it once.
-        branches = model.config.family == "entailment" and model.backbone.config.model_type in CLASSIFIERS
-        if branches and self.family in (None, "branch"):
-            config = copy.deepcopy(model.config)
-            config.update({"family": "branch", "head": self._head("branch"), "layout": {}, "calibration": {}})
-            config.text_config, config.name_or_path = model.backbone.config, ""
-            model, tokenizer = OpenJevModel(config, model.backbone).eval(), model.tokenizer
-            model.tokenizer = tokenizer
-        elif self.family not in (None, model.config.family) or self.head not in (None, model.config.head):
+        can_branch = model.config.family == "entailment" and model.backbone.config.model_type in CLASSIFIERS
+        if can_branch and self.family in (None, "branch"):
+            return _as_branch_model(model, self._head("branch"))
+        if self.family not in (None, model.config.family) or self.head not in (None, model.config.head):
             raise ValueError(f"this is a {model.config.family} model with a head already; leave out family and head")
         return model
 
@@ -156,6 +153,23 @@ class Recipe:
 
     def _head(self, family: str) -> dict[str, Any]:
         return self.head if self.head is not None else SMALL_HEAD if family == "branch" else {}
+
+
+def _as_branch_model(entailment: OpenJevModel, head: dict[str, Any]) -> OpenJevModel:
+    config = copy.deepcopy(entailment.config)
+    config.update({"family": "branch", "head": head, "layout": {}})
+    config.text_config, config.name_or_path = entailment.backbone.config, ""
+    config.calibration = without_guarantees(config.calibration)
+    model = OpenJevModel(config, entailment.backbone).eval()
+    model.tokenizer = entailment.tokenizer
+    return model
+
+
+def _mixed_precision(gpu_dtype: str) -> dict[str, bool]:
+    """bfloat16 cannot overflow, so it comes first. A GPU without it gets float16, if the model is sound in that."""
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return {"bf16": True}
+    return {"fp16": gpu_dtype == "float16"}
 
 
 class _Loader(yaml.SafeLoader):

@@ -3,40 +3,23 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.examples import Example
+from ..data.store import Mapped
 
 
-class View(Sequence[Any]):
-    """A sequence whose items are made when they are asked for."""
-
-    def __init__(self, size: int, item: Callable[[int], Any]) -> None:
-        self.size, self.item = size, item
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return Subset(self, range(self.size)[index])
-        return self.item(range(self.size)[index])
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.item, range(self.size))
-
-
-class Subset(View):
-    def __init__(self, examples: Sequence[Any], indices: Any) -> None:
-        super().__init__(len(indices), lambda index: examples[int(indices[index])])
+class Subset(Mapped[Example]):
+    def __init__(self, examples: Sequence[Example], indices: Any) -> None:
+        super().__init__(lambda index: examples[int(index)], indices)
         self.indices = indices
 
 
 def joined(first: Sequence[Example], second: Sequence[Example]) -> Sequence[Example]:
     size = len(first)
-    return View(size + len(second), lambda index: first[index] if index < size else second[index - size])
+    return Mapped(lambda index: first[index] if index < size else second[index - size], range(size + len(second)))
 
 
 @dataclass

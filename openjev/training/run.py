@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +12,25 @@ import torch
 from accelerate import PartialState
 
 from .. import __version__
+from ..calibration_openjev import without_guarantees
 from ..checkpoints_openjev import staged
 from ..data.examples import Example
-from ..data.files import write_json
+from ..data.files import read_json, write_json
 from ..evaluation import calibrate, evaluate
+from ..evaluation.overlap import record_training
+from ..evaluation.tables import HEADLINE
 from ..loading import load
 from .callback import ReinforceCallback
 from .card import describe_targets, describe_update, model_card
 from .collator import DecisionCollator
 from .parameters import save_standalone
 from .recipe import Recipe
+from .resuming import RUN_NAME, WORK_FOLDER, can_resume, identify, refuse_overwrite
 from .rows import Subset, joined
 from .splits import Splits, split_examples
 from .stages import Stage, model_after, run_stage
 from .teaching import teach
 
-WORK_FOLDER = "unfinished-run"
-METRICS = ("accuracy", "brier", "log_loss", "ece")
 # Held-out rows are scored on all their options, which for a long list would outlast the training.
 HELD_OUT_ROWS, HELD_OUT_OPTIONS_ON_CPU = 2000, 12_000
 
@@ -51,26 +50,29 @@ def train(
     device = recipe.arguments(str(work), len(examples), "float16").device  # This also joins the other processes.
     processes = PartialState()
     report = report if processes.is_main_process else lambda text: None
-    identity = _identity(recipe, examples, rl_examples)
-    resuming = _check_output(output, identity, overwrite)
+    if not overwrite:
+        refuse_overwrite(output)
 
-    model = recipe.starting_model()
-    collator = DecisionCollator(model, truncate := recipe.training.get("truncate", False))
-    for example in joined(examples, rl_examples or ()):
+    model, commit = recipe.starting_model(), recipe.commit()
+    everything, truncate = joined(examples, rl_examples or ()), recipe.training.get("truncate", False)
+    collator = DecisionCollator(model, truncate)
+    for example in everything:
         collator.read(example)  # A row that does not fit is refused now, not an hour in.
     splits, stages = _plan(examples, rl_examples, recipe, work, model.config.gpu_dtype, device)
+    identity = identify(recipe, everything, splits, model)
+    resuming = can_resume(output, identity, overwrite)
     report(", ".join(f"{name} {len(rows):,}" for name, rows in splits._asdict().items() if rows) + " rows")
 
     def scores(model: Any) -> dict[str, Any]:
         found = evaluate(model.to(device), splits.test, truncate=truncate) if splits.test else {}
-        return {name: found[name] for name in METRICS if name in found}
+        return {name: found[name] for name in HEADLINE if name in found}
 
     processes.wait_for_everyone()
     if processes.is_main_process and not resuming:
         shutil.rmtree(work, ignore_errors=True)
-        write_json(work / "run.json", {"identity": identity, "before": scores(model)})
+        write_json(work / RUN_NAME, identity | {"before": scores(model)})
     processes.wait_for_everyone()
-    before = json.loads((work / "run.json").read_text())["before"]
+    before = read_json(work / RUN_NAME)["before"]
     if resuming:
         report(f"resuming the run in {work}")
     report(_accuracy("before", before))
@@ -85,17 +87,16 @@ def train(
         return None
 
     model = model_after(recipe, stages[0].args, stages).to(device).eval()
-    model.config.calibration = {}
+    model.config.calibration = without_guarantees(model.config.calibration)
     if splits.calibration:
         report("calibrating")
         calibrate(model, splits.calibration, truncate=truncate)
     after = scores(model)
     report(_accuracy("after", after))
+    for data in filter(None, (examples, rl_examples)):
+        record_training(model, data, held_out=joined(splits.calibration, splits.test))
     results = {
-        "start": {
-            "name": _public_name(recipe.model) or f"shipped with OpenJev {__version__}",
-            "revision": recipe.commit(),
-        },
+        "start": {"name": _public_name(recipe.model) or f"shipped with OpenJev {__version__}", "revision": commit},
         "backbone": _public_backbone(model),
         "family": model.config.family,
         "updated": describe_update(model, stages[0].args),
@@ -109,13 +110,17 @@ def train(
         "before": before,
         "after": after,
     }
+    _save(model, results, output, recipe.save_dtype)
+    shutil.rmtree(work)
+    return results
+
+
+def _save(model: Any, results: dict[str, Any], output: Path, dtype: str | None) -> None:
     with staged(output) as folder:
-        save_standalone(model.cpu(), folder, recipe.save_dtype)
+        save_standalone(model.cpu(), folder, dtype)
         (folder / "README.md").write_text(model_card(results), encoding="utf-8")
         write_json(folder / "training.json", results)
     (output / "adapter_config.json").unlink(missing_ok=True)  # An earlier adapter would be loaded in its place.
-    shutil.rmtree(work)
-    return results
 
 
 def _plan(
@@ -165,30 +170,6 @@ def _plan(
         args = recipe.arguments(str(work / "reinforcement"), len(second), gpu_dtype, rl=True)
         stages.append(Stage("reinforcement", second, args, callback))
     return splits, stages
-
-
-def _identity(recipe: Recipe, examples: Sequence[Example], rl_examples: Sequence[Example] | None) -> str:
-    """A digest of the settings and the data, which tells whether an unfinished run is this one."""
-    digest = hashlib.sha256(json.dumps([asdict(recipe), len(examples)], sort_keys=True, default=str).encode())
-    for example in joined(examples, rl_examples or ()):
-        request = example.request
-        digest.update(repr((request.state, request.questions, example.targets, example.weight)).encode())
-    return digest.hexdigest()
-
-
-def _check_output(output: Path, identity: str, overwrite: bool) -> bool:
-    """Refuse to write over anything unasked. Returns whether there is a run to resume."""
-    record = output / WORK_FOLDER / "run.json"
-    same = record.exists() and json.loads(record.read_text())["identity"] == identity
-    if not overwrite:
-        if output.exists() and any(path.name != WORK_FOLDER for path in output.iterdir()):
-            raise FileExistsError(f"{output} is not empty; choose another --output, or pass --overwrite")
-        if record.exists() and not same:
-            raise FileExistsError(
-                f"{output} holds an unfinished run with other data or settings; "
-                "repeat that command to resume it, or pass --overwrite to start again"
-            )
-    return same
 
 
 def _accuracy(moment: str, scores: dict[str, Any]) -> str:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..data import Example, read_examples
-from ..questions_openjev import render
+from ..evaluation.overlap import digest, state_keys
 from .rows import Subset
 
 
@@ -17,15 +16,6 @@ class Splits(NamedTuple):
     selection: Subset
     calibration: Subset
     test: Subset
-
-
-def digest(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
-
-
-def case_of(example: Example) -> int:
-    """The same for equal states, whatever their capitals, spacing or order of keys."""
-    return digest(" ".join(render(example.request.state, compact=True).casefold().split()))
 
 
 def split_examples(
@@ -49,7 +39,7 @@ def split_examples(
     rows, shares = read_examples(examples), {"test": test, "calibration": calibration, "selection": selection}
     if min(shares.values()) < 0 or sum(shares.values()) >= 1:
         raise ValueError(f"the held-out shares must be at least 0 and leave rows to train on, not {shares}")
-    cases = np.fromiter(map(case_of, rows), np.int64, len(rows))
+    cases = state_keys(rows)
     keys = cases if by is None else np.fromiter((_value_of(row, by) for row in rows), np.int64, len(rows))
     _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     if len(sizes) <= (needed := sum(share > 0 for share in shares.values())):

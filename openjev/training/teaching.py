@@ -16,7 +16,7 @@ from ..data.rows import Row, as_list, check_rows, state_of
 from ..data.sources import read_rows
 from ..data.store import Mapped, on_disk
 from ..questions_openjev import Request, RequestError, naming
-from .rows import OptionValues, View
+from .rows import OptionValues
 
 TEACHER_ROWS = 256  # scored together
 
@@ -58,6 +58,7 @@ def teach(examples: Any, teacher: Any, truncate: bool = False) -> Sequence[Examp
         example, targets = rows[row], []
         for number, question in enumerate(example.request.questions):
             targets.append(tuple(calibration.probabilities(question.type, logits.of(example, row, number))))
-        return replace(example, targets=tuple(targets), answers=tuple(t.index(max(t)) for t in targets))
+        answers = tuple(target.index(max(target)) for target in targets)
+        return replace(example, targets=tuple(targets), answers=answers, correct=None)
 
-    return View(len(rows), taught)
+    return Mapped(taught, range(len(rows)))

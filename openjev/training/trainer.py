@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import EvalPrediction, Trainer, set_seed
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
-from transformers.utils import logging
 
+from ..calibration_openjev import without_guarantees
 from ..data import Example, read_examples
+from ..data.store import Mapped
 from ..deciding_openjev import Logits
 from ..packing_openjev import Batch, Reading, pack
 from ..questions_openjev import QUESTION_TYPES
@@ -28,11 +29,9 @@ from .losses import Decisions, LogLoss, Loss
 from .objectives import parse_loss
 from .parameters import HEAD, configure_sharding, make_trainable, save_standalone
 from .progress import Progress, last_checkpoint
-from .rows import OptionValues, View
+from .rows import OptionValues
 
 CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET = 1536, 16384
-
-logger = logging.get_logger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +50,7 @@ class Pass:
 
 def numbered(data: Any) -> Sequence[Row]:
     examples = read_examples(data)
-    return View(len(examples), lambda index: Row(index, examples[index]))
+    return Mapped(lambda index: Row(index, examples[index]), range(len(examples)))
 
 
 class DecisionTrainer(Trainer):
@@ -84,9 +83,13 @@ class DecisionTrainer(Trainer):
         args = args or DecisionTrainingArguments()
         if not isinstance(args, DecisionTrainingArguments):
             raise TypeError(f"args must be DecisionTrainingArguments, not {type(args).__name__}")
+        self.examples = None if train_dataset is None else read_examples(train_dataset)
+        if isinstance(eval_dataset, Mapping):
+            eval_dataset = {name: read_examples(rows) for name, rows in eval_dataset.items()}
+        elif eval_dataset is not None:  # Read now, so that a bad row stops the run before it starts.
+            eval_dataset = read_examples(eval_dataset)
         set_seed(args.seed)  # Adapters start from random weights.
         model = make_trainable(model, args, peft_config)
-        self.examples = None if train_dataset is None else read_examples(train_dataset)
         # The loader only gathers rows. They are augmented at their own step, so that a resumed run does the same.
         super().__init__(model, args, data_collator=list, eval_dataset=eval_dataset, **kwargs)
         self.model_accepts_loss_kwargs = True  # Tells Trainer that `compute_loss` scales for accumulation itself.
@@ -116,10 +119,7 @@ class DecisionTrainer(Trainer):
         for callback in self.callback_handler.callbacks:
             if hasattr(callback, "on_setup"):
                 callback.on_setup(self)
-        if not isinstance(self.model, PeftModel):
-            self.model.config.calibration = {}  # It was fitted to the weights that are about to change.
-        elif self.model.config.calibration:  # This stays, as it will be there whenever the adapter is loaded.
-            logger.warning("an adapter answers with its base model's temperatures; calibrate again after training")
+        self.model.config.calibration = without_guarantees(self.model.config.calibration)
         return super().train(self.resumed_from, **kwargs)
 
     @property
