@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from enum import Enum, auto
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from .kernels_openjev import QUERY_BLOCK, attend, can_fuse
 
@@ -24,6 +26,7 @@ MIN_TILE = 64  # Smaller tiles cost more in calls than they save in masked work.
 MAX_TILE = 512  # Bounds the memory of a tile's scores.
 MAX_GROUP_PAIRS = 2**23
 CACHED_SCORES = 2**20  # A CPU biases a large tile a few heads at a time, so that the scores stay in its cache.
+RECOMPUTED_KEYS = 1024  # Past this, keeping the biased scores of every layer for the backward pass takes gigabytes.
 GPU_DENSE_TOKENS = 1024  # Up to here a GPU is bound by kernel launches, and one dense tile has the fewest.
 # cuDNN's attention is left out: it plans for every new shape, and nearly every tile has one.
 GPU_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -232,15 +235,11 @@ class TreeAttention:
             if (repeats := q.shape[1] // k.shape[1]) > 1:  # The fused kernels that take a mask do not share heads.
                 k, v = (x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
             mask = self.mask(index, window, q.dtype).to(q.device)
-            step = max(1, CACHED_SCORES // mask.numel()) if bias and q.is_cpu else q.shape[1]
-            parts = []
-            for number, (q_part, k_part, v_part) in enumerate(zip(*(x.split(step, 1) for x in (q, k, v)), strict=True)):
-                heads = slice(number * step, (number + 1) * step)
-                added = mask.add(bias(index, heads, q_part, k_part), alpha=scale) if bias else mask
-                with sdpa_kernel(GPU_BACKENDS) if q.is_cuda else nullcontext():
-                    part = scaled_dot_product_attention(q_part, k_part, v_part, added, dropout, scale=scale)
-                parts.append(part.transpose(1, 2))
-            outputs.append(_join(parts, 2).flatten(0, 1))
+            if bias:
+                output = _attend_with_bias(q, k, v, mask, dropout, scale, partial(bias, index))
+            else:
+                output = _attend(q, k, v, mask, dropout, scale)
+            outputs.append(output.flatten(0, 1))
         return _select(_join(outputs, 0), tree.rows)
 
     def distances(self, tile: Tile) -> Tensor:
@@ -260,6 +259,27 @@ class TreeAttention:
                 seen &= self.distances(tile).abs() < window
             self._masks[index, window, dtype] = torch.where(seen, 0.0, -torch.inf).to(dtype)
         return self._masks[index, window, dtype]
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scale: float) -> Tensor:
+    """From [blocks, heads, tokens, width] to [blocks, tokens, heads, width]."""
+    with sdpa_kernel(GPU_BACKENDS) if query.is_cuda else nullcontext():
+        return scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale).transpose(1, 2)
+
+
+def _attend_with_bias(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scale: float, bias: Callable[..., Tensor]
+) -> Tensor:
+    """A bias is as large as the scores, which fused attention never holds. So it is made in parts, and not kept."""
+
+    def run(heads: slice, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return _attend(q, k, v, mask.add(bias(heads, q, k), alpha=scale), dropout, scale)
+
+    recompute = query.requires_grad and key.shape[2] > RECOMPUTED_KEYS
+    run_part = partial(checkpoint, run, use_reentrant=False) if recompute else run
+    step = max(1, CACHED_SCORES // mask.numel()) if query.is_cpu else query.shape[1]
+    parts = enumerate(zip(*(x.split(step, 1) for x in (query, key, value)), strict=True))
+    return _join([run_part(slice(number * step, (number + 1) * step), *part) for number, part in parts], 2)
 
 
 def _join(parts: list[Tensor], dim: int) -> Tensor:

@@ -83,7 +83,7 @@ class Calibration:
         return answer
 
 
-def without_guarantees(calibration: Mapping[str, Any]) -> dict[str, Any]:
+def without_fits(calibration: Mapping[str, Any]) -> dict[str, Any]:
     """What is left of a config's calibration once the weights change: the costs, which alone were not fitted to them.
 
     Training fits the raw logits, so an earlier temperature would only distort them.

@@ -24,6 +24,7 @@ class OpenJevConfig(PreTrainedConfig):
         calibration: Keyword arguments of `Calibration`.
         base_checkpoint: `{"name": ..., "revision": ...}` of the checkpoint that the backbone started from.
         thin: Whether the saved files hold only what differs from `base_checkpoint`.
+        trained_on: Hashes of the data sets that `openjev train` used, so that calibration can leave their rows out.
         format_version: The version of this file format.
     """
 
@@ -44,6 +45,7 @@ class OpenJevConfig(PreTrainedConfig):
         calibration: dict[str, Any] | None = None,
         base_checkpoint: dict[str, Any] | None = None,
         thin: bool = False,
+        trained_on: list[dict[str, str]] | None = None,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
@@ -64,6 +66,7 @@ class OpenJevConfig(PreTrainedConfig):
         self.calibration = calibration or {}
         self.base_checkpoint = base_checkpoint
         self.thin = thin
+        self.trained_on = trained_on or []
         self.format_version = format_version
         kwargs["custom_pipelines"] = {"decision": {"impl": "pipeline_openjev.DecisionPipeline", "pt": ["AutoModel"]}}
         super().__init__(**kwargs)

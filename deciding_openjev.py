@@ -18,7 +18,7 @@ from .configuration_openjev import OpenJevConfig
 from .layouts_openjev import Layout
 from .packing_openjev import Batch, Encoding, pack
 from .questions_openjev import Content, Request, naming, parse_request
-from .tournament_openjev import narrow
+from .tournament_openjev import narrow, note_eliminated
 
 Answers: TypeAlias = dict[str, Answer] | list[Answer]
 Logits: TypeAlias = list[list[float]]  # one request's, by question and option
@@ -127,7 +127,7 @@ class DecisionMixin:
             request.questions, answers.values() if isinstance(answers, dict) else answers, strict=True
         ):
             if question.type == "choice" and len(question.options) > group_size:
-                answer["eliminated"] = [key for key in question.keys if key not in answer["probabilities"]]
+                note_eliminated(answer, question, self.config.calibration)
         return answers
 
     def systemone(

@@ -21,7 +21,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, ModelOutput, cached_file
 
 from .attention_openjev import Past, Tiling
-from .calibration_openjev import without_guarantees
+from .calibration_openjev import without_fits
 from .checkpoints_openjev import (
     DELTA_NAME,
     Weights,
@@ -96,7 +96,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "peft_config":  # Every way of attaching an adapter sets this.
-            self.config.calibration = without_guarantees(self.config.calibration)
+            self.config.calibration = without_fits(self.config.calibration)
         super().__setattr__(name, value)
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -142,7 +142,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         if labels is None:
             return DecisionOutput(logits=logits)
         if self.training:
-            self.config.calibration = without_guarantees(self.config.calibration)
+            self.config.calibration = without_fits(self.config.calibration)
         log_p, labels = logits.log_softmax(dim=1), labels.to(logits.device)
         if labels.dim() == 1:
             return DecisionOutput(nn.functional.nll_loss(log_p, labels), logits)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from .answers_openjev import Answer
 from .questions_openjev import Question, Request
 
 OPTIONS_PER_REQUEST = 256  # so that a very wide choice does not run into the limit on a request's tokens
@@ -41,3 +43,12 @@ def narrow(
         most_dropped = max(most_dropped, *(max(encoding.dropped) for encoding in encodings))
         question = replace(question, options=tuple(winners))
     return question, most_dropped
+
+
+def note_eliminated(answer: Answer, question: Question, calibration: Mapping[str, Any]) -> None:
+    """Calibration says nothing of the options that lost early, so its promises are kept the cautious way."""
+    answer["eliminated"] = [key for key in question.keys if key not in answer["probabilities"]]
+    if "prediction_set" in answer:
+        answer["prediction_set"] += answer["eliminated"]
+    if "target_error" in calibration.get("fitted", ()):
+        answer["abstained"] = True

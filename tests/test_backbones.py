@@ -54,6 +54,7 @@ def test_packed_logits_and_gradients_equal_one_row_per_branch(model_type, nli):
 def test_a_state_of_several_tiles_split_over_several_passes(model_type, monkeypatch):
     monkeypatch.setattr(attention_openjev, "MAX_TILE", 16)
     monkeypatch.setattr(attention_openjev, "CACHED_SCORES", 1500)
+    monkeypatch.setattr(attention_openjev, "RECOMPUTED_KEYS", 40)
     model = tiny.model(model_type)
     readings = readings_of(model, tiny.REQUEST, OTHER)
     assert len(Batch.of(readings, 40).passes) > 1

@@ -135,9 +135,9 @@ def test_an_adapter_keeps_its_answers_now_that_the_shipped_model_is_trained(publ
         assert numbers(load(tmp_path / "new")) == close(new) != numbers(old)
 
 
-def test_an_adapter_does_not_inherit_the_guarantees_of_its_base(published):
+def test_an_adapter_does_not_inherit_the_calibration_of_its_base(published):
     published.config.calibration = {"temperatures": {"default": 2.0}, "thresholds": {"default": 0.9}}
-    assert with_lora(published).config.calibration == {"temperatures": {"default": 2.0}}
+    assert with_lora(published).config.calibration == {}
 
 
 def test_merging_an_adapter_after_deciding_is_seen(published):

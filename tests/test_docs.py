@@ -18,7 +18,8 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 @pytest.fixture(scope="module")
 def shipped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shipped")
-    tiny.model(tiny.publish(folder / "backbone", nli=True), "entailment").save_pretrained(folder / "model", thin=True)
+    model = tiny.model(tiny.publish(folder / "backbone", nli=True), calibration={"temperatures": {"default": 1.1}})
+    model.save_pretrained(folder / "model", thin=True)
     return folder / "model"
 
 

@@ -188,6 +188,14 @@ def test_a_tournament_equals_its_rounds_asked_one_by_one(name):
         model.tournament("ok", [small], group_size=1)
 
 
+def test_a_tournament_promises_nothing_about_the_options_that_lost_early():
+    fitted = {"thresholds": {"default": 0.0}, "set_thresholds": {"default": 1.0}, "fitted": {"target_error": 0.02}}
+    questions = [Choice("Which?", list("abcd")), Choice("Which?", list("ab"))]
+    wide, narrow = tiny.model(calibration=fitted).tournament("ok", questions, group_size=2)
+    assert (wide["abstained"], wide["prediction_set"]) == (True, [wide["choice"], *wide["eliminated"]])
+    assert (narrow["abstained"], narrow["prediction_set"]) == (False, [narrow["choice"]])
+
+
 def test_a_tournament_reports_a_cut_in_any_round():
     model = released.golden("laya")
     (answer,) = model.tournament("ok", [Choice("Which?", ["a", "b", "c", "word " * 60])], group_size=2, truncate=True)

@@ -186,6 +186,15 @@ def test_training_drops_what_was_fitted_to_the_earlier_weights_and_keeps_the_cos
     assert run.model.config.calibration == load(tmp_path / "saved").config.calibration == costs
 
 
+def test_saving_an_adapter_after_calibrating_keeps_the_calibration(tmp_path):
+    tiny.model().save_pretrained(tmp_path / "base")
+    run = trainer(tmp_path / "run", load(tmp_path / "base"), mixed(1), max_steps=1, learning_rate=0.01, lora_rank=2)
+    run.train()
+    run.model.config.calibration = {"temperatures": {"default": 3.0}}
+    run.save_model(tmp_path / "saved")
+    assert answers(load(tmp_path / "saved")) == pytest.approx(answers(run.model), abs=1e-5)
+
+
 def test_a_second_adapter_does_not_replace_the_first(tmp_path):
     trainer(tmp_path, model := tiny.model(), mixed(1), lora_rank=2)
     with pytest.raises(ValueError, match="holds an adapter already"):

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer, set_seed
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..backbones_openjev import is_causal
-from ..calibration_openjev import without_guarantees
+from ..calibration_openjev import without_fits
 from ..configuration_openjev import OpenJevConfig
 from ..converters import READERS, Source
 from ..heads_openjev import CLASSIFIERS
@@ -159,7 +159,7 @@ def _as_branch_model(entailment: OpenJevModel, head: dict[str, Any]) -> OpenJevM
     config = copy.deepcopy(entailment.config)
     config.update({"family": "branch", "head": head, "layout": {}})
     config.text_config, config.name_or_path = entailment.backbone.config, ""
-    config.calibration = without_guarantees(config.calibration)
+    config.calibration = without_fits(config.calibration)
     model = OpenJevModel(config, entailment.backbone).eval()
     model.tokenizer = entailment.tokenizer
     return model

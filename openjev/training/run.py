@@ -12,7 +12,7 @@ import torch
 from accelerate import PartialState
 
 from .. import __version__
-from ..calibration_openjev import without_guarantees
+from ..calibration_openjev import without_fits
 from ..checkpoints_openjev import staged
 from ..data.examples import Example
 from ..data.files import read_json, write_json
@@ -87,7 +87,7 @@ def train(
         return None
 
     model = model_after(recipe, stages[0].args, stages).to(device).eval()
-    model.config.calibration = without_guarantees(model.config.calibration)
+    model.config.calibration = without_fits(model.config.calibration)
     if splits.calibration:
         report("calibrating")
         calibrate(model, splits.calibration, truncate=truncate)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction, Trainer, set_seed
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from ..calibration_openjev import without_guarantees
+from ..calibration_openjev import without_fits
 from ..data import Example, read_examples
 from ..data.store import Mapped
 from ..deciding_openjev import Logits
@@ -119,7 +119,7 @@ class DecisionTrainer(Trainer):
         for callback in self.callback_handler.callbacks:
             if hasattr(callback, "on_setup"):
                 callback.on_setup(self)
-        self.model.config.calibration = without_guarantees(self.model.config.calibration)
+        self.model.config.calibration = without_fits(self.model.config.calibration)
         return super().train(self.resumed_from, **kwargs)
 
     @property
@@ -248,10 +248,12 @@ class DecisionTrainer(Trainer):
         return EvalLoopOutput(prediction.predictions, prediction.label_ids, denumpify_detensorize(named), len(rows))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """As in `Trainer`. An adapter over a model that was never saved has no base to name, so is saved with it."""
-        baseless = isinstance(self.model, PeftModel) and not self.model.active_peft_config.base_model_name_or_path
+        """As in `Trainer`. An adapter is saved with its model if that has no name to record, or a new calibration."""
+        calibrated = self.model.config.calibration != without_fits(self.model.config.calibration)
+        adapted = isinstance(self.model, PeftModel)
+        standalone = adapted and (calibrated or not self.model.active_peft_config.base_model_name_or_path)
         checkpoint = _internal_call and output_dir is not None
-        if checkpoint or not baseless or self.is_fsdp_enabled:
+        if checkpoint or not standalone or self.is_fsdp_enabled:
             return super().save_model(output_dir, _internal_call)
         if self.args.should_save:
             save_standalone(self.model, output_dir or self.args.output_dir)
