@@ -32,12 +32,13 @@ class Suite(NamedTuple):
 
 
 def nli_suite(device: torch.device, dtype: torch.dtype) -> Suite:
-    """The shipped model's backbone, in both families that it suits."""
-    ours = {family: models.random_model(models.NLI, family, device, dtype) for family in ("branch", "entailment")}
+    """The shipped model's shape, and its backbone as a plain NLI model."""
+    families = {"shipped": "branch", "entailment": "entailment"}
+    ours = {name: models.random_model(models.NLI, family, device, dtype) for name, family in families.items()}
     return Suite(ours, {"zero-shot-pipeline": peers.zero_shot(ours["entailment"])})
 
 
-def laya_suite(device: torch.device, dtype: torch.dtype) -> Suite:
+def laya_suite(device: torch.device, dtype: torch.dtype, onnx: bool = False) -> Suite:
     """One checkpoint under both runtimes: Laya's own size on a GPU, and ModernBERT-base on a CPU."""
     sizes = {} if device.type == "cpu" else models.MODERNBERT_LARGE
     with tempfile.TemporaryDirectory() as scratch:
@@ -47,8 +48,9 @@ def laya_suite(device: torch.device, dtype: torch.dtype) -> Suite:
         model.tokenizer = model.layout.tokenizer
         export_laya(model, folder)
         ours = {"marker": openjev.load(folder, device=device, dtype=dtype)}
-        ours["branch"] = models.random_model(models.NLI, "branch", device, dtype)
-        return Suite(ours, {"laya-package": peers.laya_package(folder, device)})
+        ours["shipped"] = models.random_model(models.NLI, "branch", device, dtype)
+        others = {"laya-package": peers.laya_package(folder, device)}
+        return Suite(ours, others | ({"laya-onnx": peers.laya_package(folder, device, onnx)} if onnx else {}))
 
 
 def qwen_suite(device: torch.device, dtype: torch.dtype) -> Suite:
@@ -66,6 +68,7 @@ def readout_suite(device: torch.device, dtype: torch.dtype) -> Suite:
 SUITES: dict[str, Callable[[torch.device, torch.dtype], Suite]] = {
     "nli": nli_suite,
     "laya": laya_suite,
+    "laya-onnx": partial(laya_suite, onnx=True),  # needs laya[onnx]
     "qwen": qwen_suite,
     "readout": readout_suite,
 }
@@ -78,6 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--skip", nargs="+", default=[], metavar="RUNTIME", help="runtimes to leave out")
     parser.add_argument("--data", type=Path, help="a folder of .jsonl.gz requests, for the bulk workload")
     parser.add_argument("--bulk-size", type=int, default=2000)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the best for the device")
     parser.add_argument("--repeats", type=int, default=3, help="the fewest for each workload")
     parser.add_argument("--seconds", type=float, default=10, help="repeat each workload for about this long")
     parser.add_argument("--output", type=Path, help="a JSON Lines file to append the figures to")
@@ -90,6 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     transformers.logging.disable_progress_bar()
     device = best_device()
     dtype = torch.float16 if device.type != "cpu" else torch.bfloat16 if cpu_has_bfloat16() else torch.float32
+    dtype = getattr(torch, arguments.dtype) if arguments.dtype else dtype
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     rate, bandwidth = ceilings(device, dtype)
     print(f"{hardware}, {dtype}: {rate / 1e9:,.0f} GFLOP/s, {bandwidth / 1e9:,.0f} GB/s", flush=True)
@@ -114,6 +119,7 @@ def show(title: str, figures: dict[str, dict[str, float]]) -> None:
     print(title)
     for name, own in figures.items():
         line = f"  {name:20} median {own['median_ms']:10.2f} ms  p95 {own['p95_ms']:10.2f}  n={own['repeats']:<3}"
+        line += f"  peak {own['peak_mib']:6.0f} MiB"
         if "floor_ms" in own:
             others = {peer: theirs for peer, theirs in figures.items() if "floor_ms" not in theirs}
             line += f"  floor {own['floor_ms']:.2f}"

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from openjev import OpenJevModel
+from openjev.training.recipe import SMALL_HEAD
 
 NLI = "cross-encoder/nli-deberta-v3-base"
 MODERNBERT = "answerdotai/ModernBERT-base"
@@ -41,8 +44,9 @@ def random_model(name: str, family: str, device: torch.device, dtype: torch.dtyp
     if sizes:
         config = AutoConfig.for_model(**config.to_dict() | sizes | {"layer_types": None})
     tokenizer = AutoTokenizer.from_pretrained(name)
+    settings: dict[str, Any] = {"max_branch_tokens": 8192, "head": SMALL_HEAD if family == "branch" else {}}
     with device:
-        return OpenJevModel.from_backbone(config, family, tokenizer=tokenizer, dtype=dtype, max_branch_tokens=8192)
+        return OpenJevModel.from_backbone(config, family, tokenizer=tokenizer, dtype=dtype, **settings)
 
 
 def random_qwen(size: str, device: torch.device, dtype: torch.dtype) -> OpenJevModel:

@@ -55,11 +55,14 @@ def zero_shot(entailment: OpenJevModel) -> Runtime:
     return run
 
 
-def laya_package(folder: Path, device: torch.device) -> Runtime:
-    """The `laya` package with its defaults. It batches the states that share their questions."""
+def laya_package(folder: Path, device: torch.device, onnx: bool = False) -> Runtime:
+    """The `laya` package, with its defaults or on ONNX Runtime. It batches the states that share their questions."""
     import laya
 
-    agent = laya.load(str(folder), device=str(device))
+    agent: Any = laya.load(str(folder), device=str(device))
+    if onnx:
+        _export_onnx(agent.model, folder / "laya.onnx")
+        agent = laya.load(str(folder), backend="onnx", onnx_path=str(folder / "laya.onnx"))
 
     def run(requests: Requests) -> None:
         states = defaultdict(list)
@@ -69,6 +72,19 @@ def laya_package(folder: Path, device: torch.device) -> Runtime:
             agent.predict_batch(group, json.loads(questions), batch_size=64)
 
     return run
+
+
+def _export_onnx(model: torch.nn.Module, path: Path) -> None:
+    """The package runs an ONNX file, and leaves making one to its user."""
+    inputs = {
+        "input_ids": torch.arange(600).view(2, 300),
+        "attention_mask": torch.ones(2, 300, dtype=torch.long).tril(290),
+        "marker_pos": torch.arange(6).view(2, 3),
+        "marker_mask": torch.ones(2, 3, dtype=torch.bool),
+        "qtype": torch.arange(2),
+    }
+    shapes = {name: dict.fromkeys(range(tensor.dim()), torch.export.Dim.DYNAMIC) for name, tensor in inputs.items()}
+    torch.onnx.export(model, (), path, kwargs=inputs, output_names=["logits", "act_logits"], dynamic_shapes=shapes)
 
 
 def _readings(model: OpenJevModel, request: dict[str, Any]) -> Sequence[Reading]:

@@ -13,6 +13,7 @@ import torch
 from openjev import OpenJevModel
 from openjev.questions_openjev import parse_request
 
+from .memory import watch_peak
 from .peers import Runtime
 from .workloads import WORKLOADS, Requests, Workload
 
@@ -31,21 +32,33 @@ def seconds(work: Callable[..., Any], *arguments: Any) -> float:
 def compare(
     runtimes: Mapping[str, Runtime], workload: Workload, repeats: int, budget: float
 ) -> dict[str, dict[str, float]]:
-    """Give each runtime the same fresh requests in turn: `repeats` times, and more within `budget` seconds."""
+    """Give each runtime the same fresh requests in turn: `repeats` times, and more within `budget` seconds.
+
+    Peak memory is that of the first repeat, beyond the weights.
+    """
     for runtime in runtimes.values():
         runtime(WORKLOADS["short"]())
         for _ in range(GPU_WARM_UPS if torch.cuda.is_available() else 0):
             runtime(workload()[:WARM_UP_REQUESTS])
     times: dict[str, list[float]] = {name: [] for name in runtimes}
+    peaks = {}
     deadline = time.perf_counter() + budget
     for repeat in range(MAX_REPEATS):
         if repeat >= repeats and time.perf_counter() > deadline:
             break
         requests = workload()
         for name, runtime in runtimes.items():
+            peak = None if repeat else watch_peak()
             times[name].append(1000 * seconds(runtime, requests))
+            if peak:
+                peaks[name] = peak()
     return {
-        name: {"median_ms": float(np.median(ms)), "p95_ms": float(np.percentile(ms, 95)), "repeats": len(ms)}
+        name: {
+            "median_ms": float(np.median(ms)),
+            "p95_ms": float(np.percentile(ms, 95)),
+            "peak_mib": peaks[name],
+            "repeats": len(ms),
+        }
         for name, ms in times.items()
     }
 
@@ -60,7 +73,10 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
 
 
 def floor_ms(model: OpenJevModel, requests: Requests) -> float:
-    """The longer of multiplying every token by the backbone's matrices once, and reading those matrices once."""
+    """The longer of multiplying every token by the backbone's matrices once, and reading those matrices once.
+
+    Attention is left out, so on a long state this is lower than any runtime could reach.
+    """
     tokens = sum(model.encode(parse_request(request), truncate=True).token_count for request in requests)
     layers = (module for module in model.backbone.base_model.modules() if isinstance(module, torch.nn.Linear))
     weights = sum(layer.weight.numel() for layer in layers)
