@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -247,6 +248,20 @@ def test_work_for_anything_else_is_not_reused(model, monkeypatch, change):
     run(*TABLE, "--output", "out.jsonl")
     assert sizes == ([3, 3, 1] if change == "row" else [3, 3, 3, 1])
     assert_answered(model, "out.jsonl", texts, questions)
+
+
+def test_a_model_save_that_runs_out_of_room_is_a_message(model, capsys):
+    model.save_pretrained("model")
+    earlier = {path: path.read_bytes() for path in Path("model").iterdir()}
+    Path("labelled.csv").write_text("text,label\nlate,a\nlost,b\n")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]))
+    try:
+        status = main(["calibrate", "labelled.csv", "--model", "model", "--output", "model", "--overwrite"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "File too large" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path("model").iterdir()} == earlier
 
 
 def test_torchrun_shares_out_the_rows(model):

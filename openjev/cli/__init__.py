@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from pkgutil import iter_modules
 
+from safetensors import SafetensorError  # what a full disk raises while weights are saved
+
 from .. import __version__
 from . import commands
 
@@ -27,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments) or 0
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, SafetensorError) as error:
         print(f"openjev {arguments.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

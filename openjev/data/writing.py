@@ -64,14 +64,15 @@ def write_records(path: StrPath, records: Callable[[], Iterable[Record]]) -> Non
             too_big = isinstance(value, int) and value.bit_length() > 63
             types.setdefault(column, set()).add(str if too_big else type(value))
     rows = ([record.get(column) for column in types] for record in records())
+    with_header: Iterable[list[Any]] = chain([list(types)], rows)
     if kind == ".parquet":
         _write_parquet(path, types, rows)
     elif kind == ".xlsx":
-        _write_workbook(path, chain([list(types)], rows))
+        _write_workbook(path, with_header)
     else:
         with write_text(path) as file:
             writer = csv.writer(file, delimiter="\t" if kind == ".tsv" else ",")
-            writer.writerows(map(_inert, row) for row in chain([list(types)], rows))
+            writer.writerows(map(_inert, row) for row in with_header)
 
 
 def _inert(value: Any) -> str:
