@@ -6,19 +6,23 @@ import filecmp
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 
 from .configuration_openjev import OpenJevConfig
 
@@ -35,7 +39,8 @@ def load_backbone(config: OpenJevConfig, dtype: Any, **hub: Any) -> PreTrainedMo
     """The published backbone that `config.base_checkpoint` names. Any code in its repository is ignored."""
     if not config.base_checkpoint:
         raise ValueError("this model's backbone is no published checkpoint, so it has no thin form; save it whole")
-    backbone, report = getattr(transformers, config.backbone_class).from_pretrained(
+    load = partial(
+        getattr(transformers, config.backbone_class).from_pretrained,
         config.base_checkpoint["name"],
         revision=config.base_checkpoint["revision"],
         config=config.text_config,
@@ -43,8 +48,13 @@ def load_backbone(config: OpenJevConfig, dtype: Any, **hub: Any) -> PreTrainedMo
         trust_remote_code=False,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
-        **hub,
     )
+    try:  # A commit never changes, so the Hub need not be asked about a cached one.
+        cached = {} if hub.get("force_download") else {"local_files_only": True}
+        backbone, report = load(**hub | cached, adapter_kwargs=dict(cached))  # The auto classes look for an adapter.
+    except OSError:
+        _check_reachable(config.base_checkpoint, hub)
+        backbone, report = load(**hub)
     # Checkpoints trained on masked words often have no pooler, and only a classifier would use it.
     missing = [
         key for key in report["missing_keys"] if not (key.startswith("pooler.") and backbone.base_model is backbone)
@@ -53,6 +63,19 @@ def load_backbone(config: OpenJevConfig, dtype: Any, **hub: Any) -> PreTrainedMo
         config.base_checkpoint["name"], {"missing_keys": missing, "mismatched_keys": report["mismatched_keys"]}
     )
     return backbone
+
+
+def _check_reachable(base: Mapping[str, Any], hub: Mapping[str, Any]) -> None:
+    """Transformers would retry each name that weights may have, for minutes, and then report a missing file."""
+    if os.path.isdir(base["name"]):
+        return
+    try:
+        hf_hub_download(base["name"], CONFIG_NAME, revision=base["revision"], **hub)
+    except LocalEntryNotFoundError:
+        raise ConnectionError(
+            f"this model's backbone, {base['name']}, is not in the cache, and the Hub is out of reach or switched "
+            "off; check the connection and HF_HUB_OFFLINE. Once it has been downloaded, no connection is needed"
+        ) from None
 
 
 def refuse_mismatch(source: Any, report: Mapping[str, Any]) -> None:
@@ -180,6 +203,10 @@ def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
         stage = Path(scratch)
         yield stage
+        with tempfile.TemporaryDirectory(dir=stage) as probes:
+            (probe := Path(probes, "mode")).touch()
+            for path in stage.rglob("*.safetensors"):  # Safetensors ignores the umask, and lets only the owner read.
+                shutil.copymode(probe, path)
         written = {path.relative_to(stage) for path in stage.rglob("*") if path.is_file()}
         for path in written:
             target = folder / path

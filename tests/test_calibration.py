@@ -252,6 +252,15 @@ def test_unanswered_rows_are_named(random):
         openjev.calibrate(Scripted(), [broken])
 
 
+def test_calibrating_in_half_precision_saves_the_weights_as_they_were(tmp_path):
+    source, output, data = tmp_path / "model", tmp_path / "calibrated", tmp_path / "rows.csv"
+    tiny.model().save_pretrained(source)
+    data.write_text("text,label\n" + "".join(f"order {k},{'ab'[k % 3 == 0]}\n" for k in range(40)))
+    assert main(["calibrate", str(data), "--model", str(source), "--output", str(output), "--dtype", "bfloat16"]) == 0
+    assert (output / "model.safetensors").read_bytes() == (source / "model.safetensors").read_bytes()
+    assert openjev.load(output).config.calibration["temperatures"]
+
+
 @pytest.mark.parametrize("thin", [False, True])
 def test_the_command_saves_a_calibration_that_is_applied_on_load(tmp_path, capsys, thin):
     source, output, data = tmp_path / "model", tmp_path / "calibrated", tmp_path / "rows.csv"

@@ -135,6 +135,30 @@ def test_an_adapter_keeps_its_answers_now_that_the_shipped_model_is_trained(publ
         assert numbers(load(tmp_path / "new")) == close(new) != numbers(old)
 
 
+@pytest.mark.parametrize("thin", [False, True])
+def test_weights_are_as_readable_as_the_other_files(published, tmp_path, thin):
+    published.save_pretrained(tmp_path / "model", thin=thin)
+    [weights] = (tmp_path / "model").glob("*.safetensors")
+    assert weights.stat().st_mode == (tmp_path / "model/config.json").stat().st_mode
+
+
+def test_a_thin_model_asks_the_hub_for_its_backbone_only_once(published, hub, tmp_path):
+    hub.add("user/backbone", tmp_path / "backbone")
+    published.save_pretrained(tmp_path / "thin", thin=True)
+    config = json.loads((tmp_path / "thin/config.json").read_text())
+    config["base_checkpoint"] = {"name": "user/backbone", "revision": hub.commit("user/backbone")}
+    (tmp_path / "thin/config.json").write_text(json.dumps(config))
+    with pytest.raises(ConnectionError, match="user/backbone, is not in the cache"):
+        openjev.load(tmp_path / "thin", local_files_only=True)
+    code = """
+        import huggingface_hub, openjev
+        openjev.load(sys.argv[1])
+        huggingface_hub.get_session().send = lambda *arguments, **settings: sys.exit("the Hub was asked")
+        print(json.dumps(openjev.load(sys.argv[1]).decide(**json.loads(sys.argv[2]))))
+    """
+    assert tiny.probabilities(hub.run(code, tmp_path / "thin", json.dumps(tiny.REQUEST))) == close(published)
+
+
 def test_an_adapter_does_not_inherit_the_calibration_of_its_base(published):
     published.config.calibration = {"temperatures": {"default": 2.0}, "thresholds": {"default": 0.9}}
     assert with_lora(published).config.calibration == {}

@@ -32,7 +32,7 @@ def read_unlabelled(
             raise RequestError("it has no questions; give them with --questions")
         request = Request(state_of(row, columns), asked) if asked else request_of(row, limits=False)
         targets = tuple((1 / len(question.options),) * len(question.options) for question in request.questions)
-        return Example(request, targets, (0,) * len(targets), columns=row.cells, place=row.place)
+        return Example(request, targets, (0,) * len(targets), columns=row.others(()), place=row.place)
 
     rows = on_disk(read_rows(source, text=columns, **reading))
     if not rows:

@@ -45,6 +45,10 @@ def run(arguments: Namespace) -> None:
 
     model = load_model(arguments)
     result = calibrate(model, examples, costs=costs, **{name: getattr(arguments, name) for name in SETTINGS})
+    if model.backbone.dtype.itemsize < 4:  # Saving these weights would round the stored ones.
+        del model
+        model = load_model(Namespace(**vars(arguments) | {"dtype": "stored", "device": "cpu"}))
+        model.config.calibration = result["calibration"]
     model.save_pretrained(output, thin=model.loaded_thin)
     remarks = [f"Saved the calibrated model to {output}"]  # The notes were logged as warnings.
     show_result(result | {"output": str(output)}, arguments.json, calibration_tables(result), remarks)
