@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .attention_openjev import GPU_DENSE_TOKENS, Tiling
 from .inputs_openjev import Inputs, unflatten
 from .packing_openjev import Batch, Segment
 from .snapshots_openjev import Snapshot
@@ -21,9 +22,10 @@ MAX_GRAPHS = 256
 MAX_SHAPES_COUNTED = 10_000
 
 
-def round_up(batch: Batch) -> Batch | None:
+def round_up(batch: Batch, tiling: Tiling) -> Batch | None:
     """The batch with unread filler, so that states of about one length share a graph. None if it is too large."""
-    if len(batch.passes) > 1 or (tokens := batch.numel()) > GRAPH_TOKENS:
+    most = GRAPH_TOKENS if tiling is Tiling.FUSED else GPU_DENSE_TOKENS  # Several tiles seldom have one shape twice.
+    if len(batch.passes) > 1 or (tokens := batch.numel()) > most:
         return None
     zeros = [0] * (-tokens % max(32, 2 ** tokens.bit_length() // 16))
     return replace(batch, passes=[[*batch.passes[0], Segment(zeros, positions=zeros)]]) if zeros else batch

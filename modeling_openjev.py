@@ -152,15 +152,15 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         """Plain inference takes the device's short cuts. Anything else runs the pass as it is."""
         inferring = not (self.training or torch.is_grad_enabled() or torch.is_autocast_enabled(device.type))
         capturable = self.runner.capturable and self.decision_head.capturable
+        tiling = Tiling.best(device, self.training)
 
         def plan(batch: Batch, pasts: Mapping[int, Past]) -> tuple[Tensor, Any]:
-            tiling = Tiling.best(device, self.training)
             return flatten(plan_inputs(batch, self.runner.plan, self.runner.causal, tiling, pasts))
 
         if inferring and device.type == "cpu":
             with fast_products(self.backbone.dtype):
                 return self._logits(unflatten(*plan(batch, self.state_cache.recall(self, batch))))
-        if inferring and device.type == "cuda" and capturable and (rounded := round_up(batch)):
+        if inferring and device.type == "cuda" and capturable and (rounded := round_up(batch, tiling)):
             return self._graphs.run(self, self._logits, *plan(rounded, {}), device)
         flat, outline = plan(batch, {})
         return self._logits(unflatten(flat.to(device, non_blocking=device.type == "cuda"), outline))

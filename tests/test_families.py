@@ -107,7 +107,9 @@ def test_marker_passes_of_about_one_length_share_a_graph_and_ignore_its_filler()
     model, outlines = fresh("marker"), set()
     for state in ("a", "a b c"):
         batch = Batch.of(readings_of(model, {"state": state, "questions": [Choice("Which?", ["a", "b"])]}))
-        flat, outline = flatten(plan_inputs(round_up(batch), model.runner.plan, False, Tiling.STACKED, {}))
+        flat, outline = flatten(
+            plan_inputs(round_up(batch, Tiling.STACKED), model.runner.plan, False, Tiling.STACKED, {})
+        )
         torch.testing.assert_close(model._logits(unflatten(flat, outline)), model(batch).logits)
         outlines.add(outline)
     assert len(outlines) == 1

@@ -38,10 +38,10 @@ SETTINGS = TRAINING | {
     "train_sampling_strategy": "sequential",
     "disable_tqdm": True,
 }
-LAST_STAGE_ROWS, LAST_STAGE_RATE_SHARE = 640, 0.1
+LAST_STAGE_ROWS, LAST_STAGE_RATE_SHARE = 384, 0.1
 # The rule: of these two, ship the one with the lower log loss on the selection rows.
 LAST_STAGES = {"reinforcement": "reinforce", "control": "log"}
-SELECTION_ROWS, CALIBRATION_ROWS = 20, 40  # of each source
+SELECTION_ROWS, CALIBRATION_ROWS = 12, 30  # of each source
 
 
 class ShippedRecipe(Recipe):
