@@ -28,7 +28,7 @@ from .mixture import Sources, balanced, kept_apart, mixture, read_sources, short
 BACKBONE, REVISION = "cross-encoder/nli-deberta-v3-base", "6c749ce3425cd33b46d187e45b92bbf96ee12ec7"
 MAX_BRANCH_TOKENS = 4096 + 512
 # Rows in each round of cross-entropy. Every round takes new rows, and lowers its learning rate to zero.
-ROUNDS = (640,)
+ROUNDS = (640, 21_456)
 BATCH_ROWS = 16  # over all processes
 SETTINGS = TRAINING | {
     "learning_rate": 5e-4,
