@@ -39,7 +39,7 @@ def record_training(model: Any, examples: Sequence[Example], held_out: Sequence[
     states = np.unique(state_keys(examples))
     ranks = np.flatnonzero(np.isin(states, state_keys(held_out)))
     note = {"states": _name(states), "held_out": " ".join(map(str, ranks))}
-    model.config.trained_on = [*model.config.trained_on, note]
+    model.config.trained_on = [*getattr(model.config, "trained_on", ()), note]
 
 
 def trained_rows(model: Any, examples: Sequence[Example]) -> np.ndarray:
