@@ -158,7 +158,7 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
             return flatten(plan_inputs(batch, self.runner.plan, self.runner.causal, tiling, pasts))
 
         if inferring and device.type == "cpu":
-            with fast_products(self.backbone.dtype):
+            with fast_products(self.backbone.dtype, batch.numel()):
                 return self._logits(unflatten(*plan(batch, self.state_cache.recall(self, batch))))
         if inferring and device.type == "cuda" and capturable and (rounded := round_up(batch, tiling)):
             return self._graphs.run(self, self._logits, *plan(rounded, {}), device)

@@ -1,4 +1,4 @@
-"""Faster float32 matrix products for inference on an x86 CPU."""
+"""Faster float32 matrix products for small passes on an x86 CPU."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-# oneDNN builds a kernel for each new shape, which small weights do not repay, and large passes gain nothing from it.
-LEAST_WEIGHTS, MOST_ROWS = 2**18, 512
+# oneDNN builds a kernel for each new shape, which small weights do not repay, and on large passes it is no faster.
+LEAST_WEIGHTS, MOST_TOKENS = 2**18, 96
 
 
 class OneDnnLinear(TorchFunctionMode):
@@ -26,12 +26,12 @@ class OneDnnLinear(TorchFunctionMode):
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     plain = type(weight) is torch.nn.Parameter and weight.is_cpu and weight.is_contiguous()
-    sized = weight.numel() >= LEAST_WEIGHTS and 0 < x.numel() <= MOST_ROWS * x.shape[-1]
+    sized = weight.numel() >= LEAST_WEIGHTS and x.numel() > 0
     return plain and sized and x.dtype == weight.dtype == torch.float32
 
 
-def fast_products(dtype: torch.dtype) -> AbstractContextManager[Any]:
+def fast_products(dtype: torch.dtype, tokens: int) -> AbstractContextManager[Any]:
     """The context for a pass on a CPU that needs no gradients."""
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     usable = x86 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return OneDnnLinear() if usable and dtype == torch.float32 else nullcontext()
+    return OneDnnLinear() if usable and dtype == torch.float32 and tokens <= MOST_TOKENS else nullcontext()

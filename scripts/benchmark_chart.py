@@ -26,9 +26,10 @@ def main() -> None:
     runs = {(run["suite"].removesuffix("-onnx"), run["workload"]): run for run in lines}
 
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, panels = pyplot.subplots(1, len(WORKLOADS), figsize=(10, 1.9), sharey=True, layout="constrained")
+    measured = [name for name in WORKLOADS if all((suite, name) in runs for suite, _ in BARS)]
+    figure, panels = pyplot.subplots(1, len(measured), figsize=(10, 1.9), sharey=True, layout="constrained")
     labels, colours = zip(*BARS.values(), strict=True)
-    for panel, workload in zip(panels, WORKLOADS, strict=True):
+    for panel, workload in zip(panels, measured, strict=True):
         times = [runs[suite, workload][runtime]["median_ms"] / 1000 for suite, runtime in BARS]
         panel.bar_label(panel.barh(labels, times, color=colours), fmt="%.3g s", padding=3)
         panel.set(title=workload, xticks=[], xlim=(0, 1.45 * max(times)), ylim=(len(BARS) - 0.5, -0.5))

@@ -123,6 +123,7 @@ def test_onednn_gives_the_plain_products(backbone, family, monkeypatch):
     model = tiny.model(backbone, family)
     expected = tiny.probabilities(model.decide(**tiny.REQUEST))
     monkeypatch.setattr(products_openjev, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(products_openjev, "MOST_TOKENS", 1000)
     with torch.profiler.profile() as profile:
         assert tiny.probabilities(model.decide(**tiny.REQUEST)) == pytest.approx(expected, abs=1e-5)
     assert any("_linear_pointwise" in event.name for event in profile.events())
