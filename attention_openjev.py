@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from enum import Enum, auto
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -97,6 +97,7 @@ def plan_tree(
     causal: bool,
     tiling: Tiling,
     known: int = 0,
+    lanes: Array | None = None,
 ) -> Tree:
     """Plan attention over segments of `lengths` tokens in depth-first order, given the index of each one's parent.
 
@@ -118,20 +119,22 @@ def plan_tree(
         roots = np.searchsorted(np.maximum.accumulate(last), starts, side="right")
         key_ranges = np.stack([roots, ends if causal else stops[np.searchsorted(stops, ends)]], axis=1)
         reach = 2 ** int(positions.max() | 15).bit_length() - 1  # Rounded up, so that similar passes share a graph.
-        return Tree(first, last, positions, [], reach, key_ranges=key_ranges)
+        return Tree(first, last, positions, [], reach, key_ranges=key_ranges, lanes=lanes)
 
     if len(tokens) <= (MIN_TILE if tiling is Tiling.EXACT else GPU_DENSE_TOKENS):
         reach = max(len(tokens) - 1, int(positions.max()))
         whole = Tile(tokens[None, known:], tokens[None], np.array([len(tokens)]), reach)
-        return Tree(first, last, positions, [whole], reach)
+        return Tree(first, last, positions, [whole], reach, lanes=lanes)
 
     blocks = []
-    for start, stop, root in _query_ranges(lengths, parents):
+    for start, stop, root in _query_ranges(lengths, parents, lanes):
         if (start := max(start, known)) < stop:
             end = stops[np.searchsorted(stops, stop)]
             seen = (first[root:end] < stop) & (last[root:end] > start)
+            if lanes is not None and lanes[start:stop].all():
+                seen &= np.isin(lanes[root:end], [0, *np.unique(lanes[start:stop])])
             blocks.append((tokens[start:stop], root + np.flatnonzero(seen)))
-    tree = _tile(blocks, first, last, positions, tiling)
+    tree = _tile(blocks, first, last, positions, tiling)._replace(lanes=lanes)
     if tiling is Tiling.STACKED:
         return tree
     in_order = sum(len(keys) for _, keys in blocks) == len(tokens)
@@ -157,7 +160,9 @@ def _tile(blocks: list[tuple[Array, Array]], first: Array, last: Array, position
     return Tree(first, last, positions, tiles, max(tile.reach for tile in tiles), keys, queries, rows)
 
 
-def _query_ranges(lengths: Sequence[int], parents: Sequence[int | None]) -> list[tuple[int, int, int]]:
+def _query_ranges(
+    lengths: Sequence[int], parents: Sequence[int | None], lanes: Array | None
+) -> list[tuple[int, int, int]]:
     """Cut tokens into (start, stop, start of the first tree touched), at segment boundaries where possible."""
     ranges: list[tuple[int, int, int]] = []
     inherited: list[int] = []
@@ -169,9 +174,20 @@ def _query_ranges(lengths: Sequence[int], parents: Sequence[int | None]) -> list
         if ranges and stop - ranges[-1][0] <= min(max(MIN_TILE, inherited[-1]), MAX_TILE):
             ranges[-1] = (ranges[-1][0], stop, ranges[-1][2])
         else:
-            ranges += [(low, min(low + MAX_TILE, stop), root) for low in range(start, stop, MAX_TILE)]
+            ranges += [(low, high, root) for low, high in _cut(start, stop, lanes)]
         start = stop
     return ranges
+
+
+def _cut(start: int, stop: int, lanes: Array | None) -> Iterator[tuple[int, int]]:
+    """Cut a segment into tiles' rows. Long lanes get their own, since those need no key of another lane."""
+    bounds = [start, stop]
+    if lanes is not None and stop - start > MAX_TILE:
+        changes = start + 1 + np.flatnonzero(np.diff(lanes[start:stop]))
+        if len(changes) * MIN_TILE < stop - start:
+            bounds[1:1] = changes.tolist()
+    for first, last in pairwise(bounds):
+        yield from pairwise([*range(first, last, MAX_TILE), last])
 
 
 def _stack_by_shape(blocks: list[tuple[Array, Array]], positions: Array) -> list[Tile]:
@@ -275,7 +291,7 @@ def _attend_with_bias(
     def run(heads: slice, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return _attend(q, k, v, mask.add(bias(heads, q, k), alpha=scale), dropout, scale)
 
-    recompute = query.requires_grad and key.shape[2] > RECOMPUTED_KEYS
+    recompute = torch.is_grad_enabled() and key.shape[2] > RECOMPUTED_KEYS
     run_part = partial(checkpoint, run, use_reentrant=False) if recompute else run
     step = max(1, CACHED_SCORES // mask.numel()) if query.is_cpu else query.shape[1]
     parts = enumerate(zip(*(x.split(step, 1) for x in (query, key, value)), strict=True))

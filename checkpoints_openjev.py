@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import filecmp
-import json
 import os
 import re
 import shutil
@@ -18,11 +17,11 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from .configuration_openjev import OpenJevConfig
 
@@ -101,6 +100,11 @@ def read_weights(path: str | os.PathLike[str]) -> Weights:
         return load_file(path)
 
 
+def weight_names(path: str | os.PathLike[str]) -> list[str]:
+    with naming_damage(path), safe_open(path, "pt") as file:
+        return file.keys()
+
+
 def low_rank_part(delta: Weights) -> Weights:
     return {name: tensor for name, tensor in delta.items() if name.endswith((".up", ".down"))}
 
@@ -170,18 +174,6 @@ def cast(weights: Weights, dtype: torch.dtype | None) -> Weights:
                 raise ValueError(f"{name} is not finite in {dtype}; save in bfloat16 or float32")
         result[name] = copies[key]
     return result
-
-
-def is_over_old_shipped_model(base: str | os.PathLike[str], adapter: str | os.PathLike[str]) -> bool:
-    """Whether an adapter dates from when `hub_repo` held its bare backbone, in the entailment family.
-
-    An adapter names its base by the path alone. These also name the head as saved, though that family's has no weights.
-    """
-    if Path(base).name != "hub_repo" or not Path(adapter, ADAPTER_SAFE_WEIGHTS_NAME).exists():
-        return False
-    settings = json.loads(Path(adapter, ADAPTER_CONFIG_NAME).read_bytes())
-    has_head = any("decision_head." in name for name in read_weights(Path(adapter, ADAPTER_SAFE_WEIGHTS_NAME)))
-    return "decision_head" in (settings.get("modules_to_save") or ()) and not has_head
 
 
 def check_destination(folder: str | os.PathLike[str], config: OpenJevConfig) -> None:

@@ -200,9 +200,10 @@ def plan_pack(forest: Forest, keep: Array, extra: Any, causal: bool, tiling: Til
             positions[stop - len(segment.ids) : stop] = segment.positions
         if segment.types:
             types[stop - len(segment.ids) : stop] = segment.types
-    tree = plan_tree(forest.lengths, forest.parents, positions, causal, tiling, known)
+    lanes = None
     if any(segment.lanes for segment in segments):
-        tree = tree._replace(lanes=_array(chain.from_iterable(s.lanes or [0] * len(s.ids) for s in segments)))
+        lanes = _array(chain.from_iterable(segment.lanes or [0] * len(segment.ids) for segment in segments))
+    tree = plan_tree(forest.lengths, forest.parents, positions, causal, tiling, known, lanes)
     return Pack(ids[known:], types[known:], tree, keep - known, extra, past)
 
 

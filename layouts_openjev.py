@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import count
 
 from .configuration_openjev import OpenJevConfig
 from .packing_openjev import Encoding, Reading, Segment, Span
@@ -12,6 +13,7 @@ from .tokenization_openjev import OpenJevTokenizer
 # Text that is longer than both of these cannot fit, and is refused without being tokenised.
 CHARACTERS_PER_TOKEN = 32
 ALWAYS_TOKENISED = 100_000
+SENTENCE_ENDS = (".", "!", "?", "}")
 USE_TOURNAMENT = "use model.tournament, which asks it in groups"
 
 
@@ -178,7 +180,16 @@ class PairedBranches(PairLayout):
     """`[CLS] state [SEP]` > `instructions` > `[CLS] option [SEP]` for an encoder, read at the option's `[CLS]`.
 
     Over an NLI classifier that `[CLS]` takes position 0, so that a branch looks like a premise and its hypothesis.
+
+    A state of more than `state_window` tokens is read in windows of at most that many, so that its cost grows with its
+    length and not with the square. A window sees itself, `[CLS]` and `[SEP]`. Questions and options see all windows.
     """
+
+    def __init__(self, config: OpenJevConfig, tokenizer: OpenJevTokenizer, state_window: int | None = None) -> None:
+        super().__init__(config, tokenizer)
+        if state_window is not None and state_window < 1:
+            raise ValueError(f"state_window must be at least 1, not {state_window}")
+        self.state_window = state_window
 
     def arrange(self, request: Request, read: Reader) -> Encoding:
         opening, middle, closing, _ = self.template
@@ -191,13 +202,27 @@ class PairedBranches(PairLayout):
             needs.append((self.frame + len(opening) + len(prompt) + max(len(ids or ()) for ids in options), question))
         state, dropped = read.fit(state, needs)
 
-        root = Segment(opening + state + middle)
+        windows = self.windows(state)
+        root = Segment(opening + state + middle, lanes=windows and [0] * len(opening) + windows + [0] * len(middle))
         readings = []
         for question, prompt, options in branches:
             stem = Segment(prompt, root, types=self.second_types(prompt)) if prompt else root
             leaves = [None if ids is None else self.pooled(self.leaf(ids + closing, stem)) for ids in options]
             readings.append(Reading(question.type, stem.span(-1) if prompt else None, leaves))
         return Encoding(readings, [dropped] * len(readings))
+
+    def windows(self, state: list[int]) -> list[int] | None:
+        """Each token's window, from 1. A window closes at the last end of a sentence in its second half, if any."""
+        if not (size := self.state_window) or len(state) <= size:
+            return None
+        ends = [token.endswith(SENTENCE_ENDS) for token in self.tokenizer.convert_ids_to_tokens(state)]
+        numbers: list[int] = []
+        for number in count(1):
+            start = len(numbers)
+            if len(state) - start <= size:
+                break
+            numbers += [number] * next((kept for kept in range(size, size // 2, -1) if ends[start + kept - 1]), size)
+        return numbers + [number] * (len(state) - start)
 
     def leaf(self, ids: list[int], stem: Segment) -> Segment:
         opening = self.template.opening

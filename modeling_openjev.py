@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, ModelOutput, cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, ModelOutput, cached_file
 
 from .attention_openjev import Past, Tiling
 from .calibration_openjev import without_fits
@@ -28,7 +28,6 @@ from .checkpoints_openjev import (
     apply_delta,
     cast,
     check_destination,
-    is_over_old_shipped_model,
     load_backbone,
     low_rank_part,
     make_delta,
@@ -40,6 +39,7 @@ from .checkpoints_openjev import (
 )
 from .configuration_openjev import OpenJevConfig
 from .deciding_openjev import DecisionMixin
+from .editions_openjev import base_revision, choose_edition, editions, mark_adapters
 from .families_openjev import VISION_LANGUAGE_MODEL, adapt, family_named
 from .graphs_openjev import Graphs, round_up
 from .inputs_openjev import Inputs, flatten, plan_inputs, unflatten
@@ -91,13 +91,19 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         self._graphs = Graphs()
         self.state_cache = StateCache()
         self.loaded_thin = False
+        self._edition: str | None = None
         self._merged_factors: Weights = {}
         self.post_init()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "peft_config":  # Every way of attaching an adapter sets this.
-            self.config.calibration = without_fits(self.config.calibration)
         super().__setattr__(name, value)
+        if name == "peft_config":  # Every way of attaching a first adapter sets this.
+            self._mark_adapters()
+            self.config.calibration = without_fits(self.config.calibration)
+
+    def _mark_adapters(self) -> None:
+        if self._edition:
+            mark_adapters(getattr(self, "peft_config", {}).values(), self.name_or_path, self._edition)
 
     def _init_weights(self, module: nn.Module) -> None:
         """Backbones and heads set their own weights."""
@@ -138,6 +144,8 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         device = self.device
         if device.type == "meta":  # Offloaded weights, whose hooks move the inputs.
             device = torch.device("cpu")
+        if self.training:  # PEFT adds further adapters without a word to the model.
+            self._mark_adapters()
         logits = self._run(batch, device)
         if labels is None:
             return DecisionOutput(logits=logits)
@@ -233,22 +241,28 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         adapter_path, adapter_name = adapter.pop("_adapter_model_path", None), kwargs.pop("adapter_name", None)
         if _holds(name, CONFIG_NAME, place) and _holds(name, ADAPTER_CONFIG_NAME, place):
             raise ValueError(f"{name} holds a model and an adapter, which may be merged into it already; separate them")
-        if (config := kwargs.pop("config", None)) is None:
+        revision = place.get("revision")
+        if adapter_path and editions(name):
+            revision = base_revision(
+                name, Path(cached_file(adapter_path, ADAPTER_SAFE_WEIGHTS_NAME, **hub | adapter)).parent
+            )
+        edition = choose_edition(name, revision)
+        config, files = kwargs.pop("config", None), place
+        if edition and (earlier := editions(name)[edition]):
+            config, files = None, place | {"subfolder": earlier}
+        if config is None:
             if OpenJevConfig.get_config_dict(name, **place)[0].get("model_type") != OpenJevConfig.model_type:
                 raise ValueError(f"{name} is no OpenJev checkpoint; use openjev.load, or from_backbone to train on it")
-            config, kwargs = OpenJevConfig.from_pretrained(name, return_unused_kwargs=True, **kwargs)
+            config, kwargs = OpenJevConfig.from_pretrained(name, return_unused_kwargs=True, **kwargs | files)
             kwargs |= place
         kwargs["dtype"] = default_dtype(config, kwargs.get("device_map")) if dtype == "auto" else dtype
         wants_report = kwargs.get("output_loading_info", False)
         kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # `refuse_mismatch` names the tensors.
 
         if config.thin:
-            delta = read_weights(cached_file(name, DELTA_NAME, **place))
-            if adapter_path and is_over_old_shipped_model(name, adapter_path):
-                config.update({"family": "entailment", "head": {}, "calibration": {}, "max_branch_tokens": 512})
-                delta = {}
+            delta = read_weights(cached_file(name, DELTA_NAME, **files))
             model, report = cls._from_delta(config, delta, hub, kwargs)
-            model.set_origin(name)
+            model.set_origin(name, edition)
         else:
             with naming_damage(f"a weights file of {name}"):
                 model, report = super().from_pretrained(name, config=config, **kwargs)
@@ -269,9 +283,10 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         model._merged_factors = low_rank_part(delta)
         return model, report
 
-    def set_origin(self, name: str | os.PathLike[str]) -> None:
+    def set_origin(self, name: str | os.PathLike[str], edition: str | None = None) -> None:
         """Note where this model can be loaded from, which PEFT records as the base of any adapter."""
         self.name_or_path = self.config.name_or_path = str(name)
+        self._edition = edition
 
     def load_adapter(self, peft_model_id: str | None = None, adapter_name: str | None = None, **kwargs: Any) -> Any:
         """Attach a PEFT adapter, with the head that was trained beside it, which Transformers 5.17 leaves out."""

@@ -36,17 +36,25 @@ class StateCache:
 
     def recall(self, model: Any, batch: Batch) -> dict[int, Past]:
         """The encoded state of each pass that is about one long state, by the index of that pass."""
-        states = {
-            index: segments[0]
-            for index, segments in enumerate(batch.passes)
-            if len(segments[0].ids) >= LEAST_TOKENS and _is_lone_state(segments, batch)
-        }
-        if not (states and model.runner.resumable and self._refresh(model)):
+        self._trim()
+        if not model.runner.resumable:
             return {}
         config = model.backbone.config
         most_per_token = 2 * config.num_hidden_layers * config.hidden_size * model.backbone.dtype.itemsize
-        fitting = {index: state for index, state in states.items() if len(state.ids) * most_per_token <= self.max_bytes}
-        return {index: self._past(model, state) for index, state in fitting.items()}
+        states = {
+            index: segments[0]
+            for index, segments in enumerate(batch.passes)
+            if LEAST_TOKENS <= len(segments[0].ids) <= self.max_bytes / most_per_token
+            and _is_lone_state(segments, batch)
+        }
+        if not (states and self._refresh(model)):
+            return {}
+        return {index: self._past(model, state) for index, state in states.items()}
+
+    def _trim(self) -> None:
+        with self._lock:
+            while len(self) > MOST_STATES or sum(held.nbytes for held in self._pasts.values()) > self.max_bytes:
+                self._pasts.popitem(last=False)
 
     def _refresh(self, model: Any) -> bool:
         """Forget the states if the model has changed, and say whether it is one whose changes can be seen."""
@@ -70,8 +78,7 @@ class StateCache:
         with self._lock:
             self._pasts[key] = past
             self._pasts.move_to_end(key)
-            while len(self) > MOST_STATES or sum(held.nbytes for held in self._pasts.values()) > self.max_bytes:
-                self._pasts.popitem(last=False)
+        self._trim()
         return past
 
 

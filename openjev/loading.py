@@ -16,9 +16,10 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 
 from .backbones_openjev import is_causal
-from .checkpoints_openjev import is_over_old_shipped_model, naming_damage, read_weights
+from .checkpoints_openjev import naming_damage, weight_names
 from .configuration_openjev import OpenJevConfig
 from .converters import READERS, Source
+from .editions_openjev import base_revision
 from .heads_openjev import entailment_label
 from .modeling_openjev import HUB_ARGUMENTS, OpenJevModel
 from .precision_openjev import best_device, best_dtype
@@ -127,16 +128,13 @@ def _load_adapter(source: Source, dtype: torch.dtype | str | None, device: torch
     settings = source.json(ADAPTER_CONFIG_NAME)
     if not settings.get("base_model_name_or_path"):
         raise ValueError(f"{settings.origin} names no base model; load the base, then call model.load_adapter")
-    base = Source(settings["base_model_name_or_path"], hub=source.hub | {"revision": settings.get("revision")})
-    weights = source.path(ADAPTER_SAFE_WEIGHTS_NAME)
+    name, weights = settings["base_model_name_or_path"], source.path(ADAPTER_SAFE_WEIGHTS_NAME)
+    base = Source(name, hub=source.hub | {"revision": base_revision(name, weights.parent)})
     # An adapter of the bare backbone would match no layer here, and leave the base's answers as they are.
-    if not any(".backbone." in name or ".decision_head." in name for name in read_weights(weights)):
+    if not any(".backbone." in key or ".decision_head." in key for key in weight_names(weights)):
         raise ValueError(
             f"the adapter {source} was not trained on a decision model; merge it into {base}, and load that"
         )
-    if is_over_old_shipped_model(base.name, weights.parent):
-        backbone = base.json(CONFIG_NAME)["base_checkpoint"]
-        base = Source(backbone["name"], hub=source.hub | {"revision": backbone["revision"]})
     # Merged, the model runs at full speed, and saves whole with any calibration that it is then given.
     model = PeftModel.from_pretrained(_load(base, dtype, device), str(weights.parent)).merge_and_unload()
     model.set_origin(weights.parent)

@@ -12,7 +12,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import median
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -33,8 +34,8 @@ class Suite(NamedTuple):
 
 def nli_suite(device: torch.device, dtype: torch.dtype) -> Suite:
     """The shipped model's shape, and its backbone as a plain NLI model."""
-    families = {"shipped": "branch", "entailment": "entailment"}
-    ours = {name: models.random_model(models.NLI, family, device, dtype) for name, family in families.items()}
+    ours = {"shipped": models.random_shipped(device, dtype)}
+    ours["entailment"] = models.random_model(models.NLI, "entailment", device, dtype)
     return Suite(ours, {"zero-shot-pipeline": peers.zero_shot(ours["entailment"])})
 
 
@@ -48,7 +49,7 @@ def laya_suite(device: torch.device, dtype: torch.dtype, onnx: bool = False) -> 
         model.tokenizer = model.layout.tokenizer
         export_laya(model, folder)
         ours = {"marker": openjev.load(folder, device=device, dtype=dtype)}
-        ours["shipped"] = models.random_model(models.NLI, "branch", device, dtype)
+        ours["shipped"] = models.random_shipped(device, dtype)
         others = {"laya-package": peers.laya_package(folder, device)}
         return Suite(ours, others | ({"laya-onnx": peers.laya_package(folder, device, onnx)} if onnx else {}))
 
@@ -106,9 +107,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
         runtimes = {key: run for key, run in {**ours, **suite.peers}.items() if key not in arguments.skip}
         for workload in arguments.workloads:
-            figures: dict[str, Any] = compare(runtimes, workloads[workload], arguments.repeats, arguments.seconds)
+            figures, timed = compare(runtimes, workloads[workload], arguments.repeats, arguments.seconds)
             for key in figures.keys() & ours:
-                figures[key]["floor_ms"] = floor_ms(suite.ours[key], workloads[workload]())
+                figures[key]["floor_ms"] = median(floor_ms(suite.ours[key], requests) for requests in timed)
             show(f"{name}, {workload}", figures)
             if arguments.output:
                 with arguments.output.open("a") as file:

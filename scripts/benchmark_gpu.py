@@ -45,7 +45,7 @@ def precision(data: Path) -> dict[str, Any]:
     found = {}
     shapes: dict[str, tuple[Callable[[], OpenJevModel], torch.dtype]] = {
         "DeBERTa-v3-base, float16": (
-            lambda: models.random_model(models.NLI, "branch", CUDA, torch.float32),
+            lambda: models.random_shipped(CUDA, torch.float32),
             torch.float16,
         ),
         "Qwen3.5 4B, bfloat16": (lambda: models.random_qwen("4B", CUDA, torch.float32), torch.bfloat16),
@@ -77,7 +77,7 @@ def training(data: Path) -> dict[str, Any]:
     lines = list(lines_of(data))
     examples: list[Example] = list(read_examples([json.loads(line) for line in random.Random(0).sample(lines, 96)]))
     with tempfile.TemporaryDirectory() as folder:
-        model = models.random_model(models.NLI, "branch", CUDA, torch.float16)
+        model = models.random_shipped(CUDA, torch.float16)
         settings = {
             "fp16": True,
             "max_steps": 60,

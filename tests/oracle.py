@@ -21,18 +21,20 @@ def run_branch(backbone, span, causal):
     path = [span.segment]
     while path[0].parent:
         path.insert(0, path[0].parent)
-    ids, types, positions, depths = [], [], [], []
+    ids, types, positions, depths, lanes = [], [], [], [], []
     for depth, segment in enumerate(path):
         positions += segment.positions or range(len(ids), len(ids) + len(segment.ids))
         types += segment.types or [0] * len(segment.ids)
         depths += [depth] * len(segment.ids)
+        lanes += segment.lanes or [0] * len(segment.ids)
         ids += segment.ids
     ids, types, positions, depths = (torch.tensor(x, device=backbone.device) for x in (ids, types, positions, depths))
     base = backbone.base_model
     if causal:
         hidden = base(ids[None]).last_hidden_state
     else:
-        hidden = run_encoder(base, ids[None], types[None], positions[None], depths[:, None] >= depths[None])
+        near = torch.tensor([[a == b or not a * b for b in lanes] for a in lanes], device=backbone.device)
+        hidden = run_encoder(base, ids[None], types[None], positions[None], near & (depths[:, None] >= depths[None]))
     return hidden[0, len(ids) - len(span.segment.ids) :][span.start : span.stop]
 
 
@@ -42,7 +44,7 @@ def run_encoder(base, ids, types, positions, sees):
 
     config, distances = base.config, positions.T - positions
     if config.model_type == "deberta-v2":
-        buckets = make_log_bucket_position(distances, config.position_buckets, config.max_position_embeddings)
+        buckets = make_log_bucket_position(distances, config.position_buckets, base.encoder.max_relative_positions)
         embedded = base.embeddings(ids, types, positions)
         return base.encoder(embedded, sees[None], relative_pos=buckets.long()[None]).last_hidden_state
     if config.model_type == "modernbert":

@@ -50,6 +50,34 @@ def test_packed_logits_and_gradients_equal_one_row_per_branch(model_type, nli):
     assert_equals_oracle(model, readings_of(model, tiny.REQUEST, OTHER))
 
 
+@pytest.mark.parametrize("model_type", ["bert", "deberta-v2", "modernbert"])
+@pytest.mark.parametrize("tiling", [Tiling.EXACT, Tiling.STACKED])
+def test_a_state_in_windows_equals_a_dense_mask(model_type, tiling, monkeypatch):
+    for name, value in {"MIN_TILE": 4, "MAX_TILE": 16, "GPU_DENSE_TOKENS": 4}.items():
+        monkeypatch.setattr(attention_openjev, name, value)
+    monkeypatch.setattr(Tiling, "best", lambda *_: tiling)
+    config = tiny.backbone_config(model_type, nli=True, max_relative_positions=4096)
+    model = tiny.model(config, layout={"state_window": 20})
+    assert_equals_oracle(model, readings_of(model, tiny.REQUEST | {"state": tiny.STATE * 3}, OTHER))
+
+
+def test_windows_close_at_the_end_of_a_sentence():
+    model = tiny.model("bert", layout={"state_window": 10})
+    [word], [stop] = (model.tokenizer.encode_text(text) for text in "a.")
+    state = [stop if index in (6, 8, 12) else word for index in range(25)]
+    assert model.layout.windows(state) == [1] * 9 + [2] * 10 + [3] * 6
+    assert model.layout.windows(state[:10]) is None
+
+
+def test_the_work_on_a_state_in_windows_grows_with_its_length():
+    def pairs(windows):
+        lanes = np.array([0, *np.repeat(np.arange(windows) + 1, 400), 0])
+        tree = plan_tree([len(lanes)], [None], np.arange(len(lanes)), False, Tiling.EXACT, lanes=lanes)
+        return sum(tile.queries.size * tile.keys.size for tile in tree.tiles)
+
+    assert pairs(20) == pytest.approx(10 * pairs(2), rel=0.01)
+
+
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_text", "deberta-v2", "modernbert"])
 def test_a_state_of_several_tiles_split_over_several_passes(model_type, monkeypatch):
     monkeypatch.setattr(attention_openjev, "MAX_TILE", 16)

@@ -123,16 +123,33 @@ def test_a_peft_adapter_loads_through_auto_model_with_its_head(published, tmp_pa
     assert numbers(AutoModel.from_pretrained(tmp_path / "again")) == close(tuned)
 
 
-def test_an_adapter_keeps_its_answers_now_that_the_shipped_model_is_trained(published, tmp_path):
-    tiny.model(tmp_path / "backbone", "entailment").save_pretrained(tmp_path / "hub_repo", thin=True)
-    old = with_lora(openjev.load(tmp_path / "hub_repo"))
-    old.save_pretrained(tmp_path / "old")
-    with_lora(published).get_base_model().save_pretrained(tmp_path / "hub_repo", thin=True)
-    new = with_lora(openjev.load(tmp_path / "hub_repo"))
-    new.save_pretrained(tmp_path / "new")
-    for load in (AutoModel.from_pretrained, openjev.load):
-        assert numbers(load(tmp_path / "old")) == close(old)
-        assert numbers(load(tmp_path / "new")) == close(new) != numbers(old)
+def test_adapters_keep_their_answers_over_every_edition_of_the_shipped_model(published, tmp_path):
+    shipped, adapters = tmp_path / "hub_repo", {}
+    for number in range(4):
+        if number:
+            (earlier := shipped / f"earlier/edition-{number - 1}").mkdir(parents=True)
+            for name in ("config.json", "delta.safetensors"):
+                (shipped / name).rename(earlier / name)
+            with_lora(tiny.model(tmp_path / "backbone")).get_base_model().save_pretrained(shipped, thin=True)
+        else:
+            tiny.model(tmp_path / "backbone", "entailment").save_pretrained(shipped, thin=True)
+        adapters[number] = with_lora(openjev.load(shipped))
+        if number < 2:  # as those releases saved them
+            adapters[number].active_peft_config.revision = None
+        adapters[number].save_pretrained(tmp_path / str(number))
+
+    for number, adapter in adapters.items():
+        folder = tmp_path / str(number)
+        attached = peft.PeftModel.from_pretrained(openjev.load(shipped, revision=f"edition-{number}"), folder)
+        for loaded in (AutoModel.from_pretrained(folder), openjev.load(folder), attached):
+            assert numbers(loaded) == close(adapter)
+    for number in (1, 2):
+        with pytest.raises(ValueError, match=f"trained on edition-{number}"):
+            peft.PeftModel.from_pretrained(openjev.load(shipped), tmp_path / str(number))
+        with pytest.raises(ValueError, match=f"trained on edition-{number}"):
+            openjev.load(shipped).load_adapter(str(tmp_path / str(number)))
+    with pytest.raises(ValueError, match="no revision 'edition-4'"):
+        openjev.load(shipped, revision="edition-4")
 
 
 @pytest.mark.parametrize("thin", [False, True])

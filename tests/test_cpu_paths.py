@@ -103,6 +103,15 @@ def test_the_least_recent_state_goes_when_the_cache_is_full(monkeypatch):
         runs.append(len(sizes))
     assert runs == [2, 1, 2, 1, 2]
     assert len(model.state_cache) == 2
+    model.state_cache.max_bytes = 0
+    model.decide("Hello", OTHER)
+    assert not len(model.state_cache)
+
+
+def test_a_state_in_windows_is_remembered_too():
+    model = tiny.model("deberta-v2", nli=True, layout={"state_window": 100})
+    assert tiny.probabilities(model.decide(LONG, OTHER)) == plain(model, LONG, OTHER)
+    assert len(model.state_cache) == 1
 
 
 def test_threads_share_the_states():

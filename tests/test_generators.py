@@ -17,10 +17,11 @@ from pathlib import Path
 import pytest
 
 from openjev.questions_openjev import parse_request, render
-from scripts.shipped_model.forms import statement, vary
+from scripts.shipped_model.forms import statement, vary, with_idle_option
 from scripts.shipped_model.generate import main
 from scripts.shipped_model.generators import HELD_OUT, SPLITS, TRAINED, contrast_pair, generate
 from scripts.shipped_model.generators.asking import Draw
+from scripts.shipped_model.generators.long_states import several_needles
 from scripts.shipped_model.generators.vocabulary import DOMAINS
 from scripts.shipped_model.probes import probes
 
@@ -387,6 +388,27 @@ def test_soft_targets_are_the_stated_chances(pairs):
             chance = int(re.search(r"(?:0\.)?(\d+)", line)[1]) / 100
             chance = chance if (" not " in line) == (" not " in predicate) else 1 - chance
             assert row["targets"][key] == pytest.approx([1 - chance, chance])
+
+
+def test_needles_follow_from_the_sentences_about_their_subject():
+    checked = 0
+    for index, domain in enumerate(DOMAINS * 4):
+        for row in contrast_pair(several_needles, domain, str(index)):
+            lines = set(row["state"].lower().rstrip(".").split(". "))
+            for question, _ in asked(row):
+                claim = question.instructions.lower().rstrip(".")
+                if question.type == "noul" and (claim in lines or claim.replace(" not ", " ") in lines):
+                    assert row["answers"][question.id] == (claim in lines)
+                    checked += 1
+    assert checked > 100
+
+
+def test_an_idle_option_is_never_the_answer():
+    questions = {"sure": {"type": "noul", "instructions": "Spam?"}, "split": {"type": "noul", "instructions": "Rude?"}}
+    row = {"source": "sms_spam", "state": "Win!", "questions": questions, "answers": {"sure": True, "split": False}}
+    varied = with_idle_option(row | {"targets": {"split": [0.6, 0.4]}}, Draw(0))
+    assert varied["answers"] == {"sure": "yes", "split": False}
+    assert [len(question.options) for question, _ in asked(varied)] == [3, 2]
 
 
 def test_probes_bury_each_decisive_sentence_where_they_say():

@@ -47,6 +47,8 @@ def data(tmp_path_factory):
 
 def test_no_state_that_is_kept_apart_is_trained_on():
     trained = list(islice(mixture.mixture(SOURCES), 1500))
+    harder = list(islice(mixture.harder(mixture.mixture(SOURCES)), 500))
+    assert {mixture.part_of(row) for row in harder if "template" in row} == {"train"}
     apart = [mixture.kept_apart(part, SOURCES, 50) for part in ("selection", "calibration")]
     numbers = [{row["id"].split("-", 1)[1] for row in rows} for rows in (trained, *apart)]
     assert all(numbers) and sum(map(len, numbers)) == len(set.union(*numbers))
@@ -68,11 +70,11 @@ def test_a_shortened_list_keeps_its_answer():
 
 def test_the_recipe_ships_the_stage_with_the_lower_log_loss_and_its_figures_are_those_of_decide(data, tmp_path):
     backbone, output = tiny.publish(tmp_path / "backbone", nli=True), tmp_path / "model"
-    settings = ["--rounds", "16", "16", "--last-rows", "16"]
+    settings = ["--rounds", "16", "16", "16", "--last-rows", "16"]
     places = ["--work", tmp_path / "work", "--output", output, "--backbone", backbone]
     train.main([str(data), *map(str, places), *settings, "--set", "{frozen_layers: 1, learning_rate: 0.02}"])
     record = json.loads((output / "training.json").read_text())
-    losses = {stage["name"]: stage["selection"]["log_loss"] for stage in record["stages"][2:]}
+    losses = {stage["name"]: stage["selection"]["log_loss"] for stage in record["stages"][3:]}
     assert losses["reinforcement"] != losses["control"]
     assert losses[record["shipped"]] == min(losses.values())
     model = openjev.load(output)

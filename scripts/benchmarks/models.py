@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from openjev import OpenJevModel
-from openjev.training.recipe import SMALL_HEAD
+from openjev import OpenJevConfig, OpenJevModel, OpenJevTokenizer
+from openjev.loading import shipped_model
 
 NLI = "cross-encoder/nli-deberta-v3-base"
 MODERNBERT = "answerdotai/ModernBERT-base"
@@ -44,9 +42,16 @@ def random_model(name: str, family: str, device: torch.device, dtype: torch.dtyp
     if sizes:
         config = AutoConfig.for_model(**config.to_dict() | sizes | {"layer_types": None})
     tokenizer = AutoTokenizer.from_pretrained(name)
-    settings: dict[str, Any] = {"max_branch_tokens": 8192, "head": SMALL_HEAD if family == "branch" else {}}
     with device:
-        return OpenJevModel.from_backbone(config, family, tokenizer=tokenizer, dtype=dtype, **settings)
+        return OpenJevModel.from_backbone(config, family, tokenizer=tokenizer, dtype=dtype, max_branch_tokens=8192)
+
+
+def random_shipped(device: torch.device, dtype: torch.dtype) -> OpenJevModel:
+    config = OpenJevConfig.from_pretrained(shipped_model())
+    settings = {name: getattr(config, name) for name in ("head", "layout", "max_branch_tokens")}
+    tokenizer = OpenJevTokenizer.from_pretrained(shipped_model())
+    with device:
+        return OpenJevModel.from_backbone(config.text_config, tokenizer=tokenizer, dtype=dtype, **settings)
 
 
 def random_qwen(size: str, device: torch.device, dtype: torch.dtype) -> OpenJevModel:

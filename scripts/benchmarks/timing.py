@@ -31,28 +31,28 @@ def seconds(work: Callable[..., Any], *arguments: Any) -> float:
 
 def compare(
     runtimes: Mapping[str, Runtime], workload: Workload, repeats: int, budget: float
-) -> dict[str, dict[str, float]]:
+) -> tuple[dict[str, dict[str, float]], list[Requests]]:
     """Give each runtime the same fresh requests in turn: `repeats` times, and more within `budget` seconds.
 
-    Peak memory is that of the first repeat, beyond the weights.
+    Returns the figures, and the requests that were timed. Peak memory is that of the first repeat, beyond the weights.
     """
     for runtime in runtimes.values():
         runtime(WORKLOADS["short"]())
         for _ in range(GPU_WARM_UPS if torch.cuda.is_available() else 0):
             runtime(workload()[:WARM_UP_REQUESTS])
     times: dict[str, list[float]] = {name: [] for name in runtimes}
-    peaks = {}
+    peaks, timed = {}, []
     deadline = time.perf_counter() + budget
     for repeat in range(MAX_REPEATS):
         if repeat >= repeats and time.perf_counter() > deadline:
             break
-        requests = workload()
+        timed.append(requests := workload())
         for name, runtime in runtimes.items():
             peak = None if repeat else watch_peak()
             times[name].append(1000 * seconds(runtime, requests))
             if peak:
                 peaks[name] = peak()
-    return {
+    figures = {
         name: {
             "median_ms": float(np.median(ms)),
             "p95_ms": float(np.percentile(ms, 95)),
@@ -61,6 +61,7 @@ def compare(
         }
         for name, ms in times.items()
     }
+    return figures, timed
 
 
 @cache

@@ -17,6 +17,9 @@ QUESTION = re.compile(
 CLAIM = re.compile(r"Does (?:it follow from the text that:|the text (?:support this claim|establish this)\?) (.+)")
 # Sources whose option names say enough without their descriptions.
 SELF_EXPLANATORY = frozenset({"cebab", "counterfactual_snli", "csabstruct", "hate_offensive", "mnli", "sharc", "snips"})
+# Sources whose states settle every yes/no question, and those whose lists always hold the answer.
+SETTLED = frozenset({"boolq", "strategyqa", "sms_spam", "nlupp", "casino", "legalbench"})
+CLOSED_LISTS = frozenset({"snips", "sib200", "arc", "openbookqa", "ecare"})
 STATE_KEYS = ("text", "content", "input", "body")
 CODES = ("option_{}", "{}", "label {}", "c{}")
 
@@ -98,6 +101,25 @@ def vary_choice(ask: Ask, draw: Draw, rate: float, self_explanatory: bool) -> As
         return ask
     question = ask.question | {"criteria": dict(zip(names, descriptions, strict=True))}
     return Ask(question, names[list(old).index(str(ask.answer))], ask.target)
+
+
+def with_idle_option(row: Row, draw: Draw) -> Row:
+    """The row with a way out that is never right, so that the model does not take one whenever it is offered.
+
+    Only questions whose labellers agreed get one, and none whose options might hold a way out already.
+    """
+    questions, answers = dict(row["questions"]), dict(row["answers"])
+    for key, question in row["questions"].items():
+        if key in (row.get("targets") or {}):
+            continue
+        if question["type"] == "noul" and row["source"] in SETTLED and not question.get("criteria"):
+            names = draw.mixed(["yes", "no", draw.say("maybe|unclear|cannot tell|it depends")])
+            questions[key] = question | {"type": "choice", "criteria": dict.fromkeys(names)}
+            answers[key] = "yes" if answers[key] else "no"
+        elif question["type"] == "choice" and row["source"] in CLOSED_LISTS:
+            outside = draw.say("other|none of these|something else|none of the above")
+            questions[key] = question | {"criteria": {outside: None} | question["criteria"]}
+    return row | {"questions": questions, "answers": answers}
 
 
 def reverse_levels(ask: Ask) -> Ask:

@@ -7,13 +7,15 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Literal
 
-from .forms import vary
-from .generators import Row, generate
+from .forms import vary, with_idle_option
+from .generators import Row, contrast_pair, generate
 from .generators.asking import Draw
+from .generators.long_states import several_needles
+from .generators.vocabulary import DOMAINS
 
 Part = Literal["train", "selection", "calibration"]
 Sources = Mapping[str, list[Row]]
@@ -23,6 +25,7 @@ HELD_OUT_SHARE = 0.04  # of each source, for selection and again for calibration
 # Each of 77 fine distinctions needs its own examples.
 EMPHASIS = {"banking77": 3.5}
 LONGEST_LIST = 6
+LONG_SHARE, MORE_GENERATED_SHARE, IDLE_OPTION_SHARE = 0.018, 0.13, 0.3
 
 
 def read_sources(folder: Path) -> dict[str, list[Row]]:
@@ -66,6 +69,21 @@ def mixture(sources: Sources, seed: int = 0) -> Iterator[Row]:
     made = generated("train", seed)
     while True:
         yield next(made) if draw.chance(GENERATED_SHARE) else vary(next(draw.choices(streams, weights)[0]), draw)
+
+
+def harder(rows: Iterator[Row], seed: int = 1) -> Iterator[Row]:
+    """A mixture with more of what it teaches too slowly: rules, long states, and passing over a way out."""
+    draw, made = Draw(f"harder-{seed}"), generated("train", seed)
+    domains = [domain for domain in DOMAINS if not domain.held_out]
+    for index in count():
+        if draw.chance(LONG_SHARE):
+            row = draw.pick(contrast_pair(several_needles, draw.pick(domains), f"long-{seed}-{index}"))
+            if part_of(row) == "train":
+                yield row
+        elif draw.chance(MORE_GENERATED_SHARE):
+            yield next(made)
+        else:
+            yield with_idle_option(next(rows), draw) if draw.chance(IDLE_OPTION_SHARE) else next(rows)
 
 
 def kept_apart(part: Part, sources: Sources, each: int) -> list[Row]:

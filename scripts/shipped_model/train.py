@@ -23,12 +23,15 @@ from openjev.training.stages import Stage, model_after, run_stage
 
 from .generators import Row
 from .generators.asking import Draw
-from .mixture import Sources, balanced, kept_apart, mixture, read_sources, shortened
+from .mixture import Sources, balanced, harder, kept_apart, mixture, read_sources, shortened
 
 BACKBONE, REVISION = "cross-encoder/nli-deberta-v3-base", "6c749ce3425cd33b46d187e45b92bbf96ee12ec7"
-MAX_BRANCH_TOKENS = 4096 + 512
+MAX_BRANCH_TOKENS, STATE_WINDOW = 4096 + 512, 512
+# DeBERTa's buckets of distance end at 512 tokens, and it misses nearly all that lies further. This spreads them out.
+FURTHEST_DISTANCE = 65_536
 # Rows in each round of cross-entropy. Every round takes new rows, and lowers its learning rate to zero.
-ROUNDS = (640, 21_456)
+ROUNDS = (640, 21_456, 20_000)
+PLAIN_ROUNDS = 2  # Later ones take the harder mixture.
 BATCH_ROWS = 16  # over all processes
 SETTINGS = TRAINING | {
     "learning_rate": 5e-4,
@@ -47,8 +50,16 @@ SELECTION_ROWS, CALIBRATION_ROWS = 12, 30  # of each source
 class ShippedRecipe(Recipe):
     def starting_model(self) -> OpenJevModel:
         torch.manual_seed(0)
-        settings = {"head": SMALL_HEAD, "max_branch_tokens": MAX_BRANCH_TOKENS}
-        return OpenJevModel.from_backbone(str(self.model), "branch", revision=self.revision, **settings)
+        settings = {
+            "head": SMALL_HEAD,
+            "layout": {"state_window": STATE_WINDOW},
+            "max_branch_tokens": MAX_BRANCH_TOKENS,
+        }
+        model = OpenJevModel.from_backbone(str(self.model), "branch", revision=self.revision, **settings)
+        for holder in (model.backbone.config, *model.backbone.modules()):
+            if hasattr(holder, "max_relative_positions"):
+                holder.max_relative_positions = FURTHEST_DISTANCE
+        return model
 
 
 def plan(
@@ -61,8 +72,10 @@ def plan(
         changes["per_device_train_batch_size"] = BATCH_ROWS // processes
         return DecisionTrainingArguments(str(work / name), **settings | changes)
 
-    stream = mixture(sources)
-    rows = [balanced(list(islice(stream, size)), BATCH_ROWS, processes) for size in rounds]
+    stream, rows = mixture(sources), []
+    for number, size in enumerate(rounds):
+        stream = harder(stream) if number == PLAIN_ROUNDS else stream
+        rows.append(balanced(list(islice(stream, size)), BATCH_ROWS, processes))
     names = [f"round-{number + 1}" for number in range(len(rounds))]
     supervised = [Stage(name, read_examples(own), arguments(name)) for name, own in zip(names, rows, strict=True)]
 

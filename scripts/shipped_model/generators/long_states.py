@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from .asking import Draw, Scene, yes_no
-from .records import conditions, names
+from .asking import Ask, Draw, Scene, yes_no
+from .records import conditions, flag_condition, kind_condition, names
 from .vocabulary import PHRASES, Domain, sentence
+
+HAYSTACK_WORDS = (0, 0, 0, 40, 40, 100, 100, 100, 200, 200, 300, 300, 500, 500, 900, 1500)
 
 
 def count_words(text: str) -> int:
@@ -37,4 +39,17 @@ def needles(draw: Draw, domain: Domain, side: bool) -> Scene:
     for test, holds in zip(conditions(draw, domain), [side, *(draw.chance() for _ in range(3))], strict=False):
         lines.insert(draw.randint(0, len(lines)), sentence(subject, test.fact(holds).predicate))
         asks.append(yes_no(draw, subject, test.predicate, holds))
+    return " ".join(lines), asks
+
+
+def several_needles(draw: Draw, domain: Domain, side: bool) -> Scene:
+    """Twelve facts about three subjects. Many questions share the cost of a state, which can so be longer."""
+    everyone = names(draw, domain, 20)
+    lines, asks = filler(draw, domain, everyone[3:], draw.pick(HAYSTACK_WORDS)), list[Ask]()
+    for subject in everyone[:3]:
+        tests = [flag_condition(draw, flag) for flag in draw.sample(domain.flags, 3)]
+        for test in [*tests, kind_condition(draw, domain)]:
+            holds = draw.chance() if asks else side
+            lines.insert(draw.randint(0, len(lines)), sentence(subject, test.fact(holds).predicate))
+            asks.append(yes_no(draw, subject, test.predicate, holds))
     return " ".join(lines), asks

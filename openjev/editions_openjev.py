@@ -1,0 +1,1 @@
+../editions_openjev.py
