@@ -184,6 +184,17 @@ def check_destination(folder: str | os.PathLike[str], config: OpenJevConfig) -> 
         raise ValueError(f"{folder} holds a PEFT adapter, which would be applied to this model; save to another folder")
 
 
+def refuse_rounding(folder: str | os.PathLike[str], origin: str, dtype: torch.dtype) -> None:
+    """A model that was loaded in half precision must not replace the only copy of its full weights unasked."""
+    if origin and Path(origin).resolve() == Path(folder).resolve() and Path(folder, CONFIG_NAME).exists():
+        stored = OpenJevConfig.from_pretrained(folder).dtype or torch.float32
+        if stored.itemsize > dtype.itemsize:
+            raise ValueError(
+                f"saving in {dtype} would round the {stored} weights in {folder}; save to another folder, load the "
+                "model in its stored precision, or pass dtype= to round them"
+            )
+
+
 @contextmanager
 def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield an empty folder whose files move into `folder` only once all are written.

@@ -127,7 +127,7 @@ class DecisionMixin:
             request.questions, answers.values() if isinstance(answers, dict) else answers, strict=True
         ):
             if question.type == "choice" and len(question.options) > group_size:
-                note_eliminated(answer, question, self.config.calibration)
+                note_eliminated(answer, question)
         return answers
 
     def systemone(

@@ -11,13 +11,14 @@ from .architectures_openjev import ADAPTERS, adapter_class
 from .backbones_openjev import Adapter, ClassifierRows, is_causal
 from .configuration_openjev import OpenJevConfig
 from .heads_openjev import CLASSIFIERS, EntailmentHead, Head, OptionSetHead, entailment_label
-from .images_openjev import WithImages, sees_images
+from .images_openjev import sees_images
 from .joint_openjev import JointHead, JointLayout
 from .layouts_openjev import Hypotheses, Layout, PairedBranches, TaggedBranches
 from .marker_openjev import MarkerHead, MarkerLayout
 from .readout_openjev import ReadoutHead, ReadoutLayout, match_lm_head
 from .span_openjev import SpanHead, SpanLayout
 from .tokenization_openjev import OpenJevTokenizer
+from .vision_openjev import WithImages
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 LANGUAGE_MODEL = "AutoModelForCausalLM"

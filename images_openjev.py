@@ -1,4 +1,4 @@
-"""Pictures in a request: how they are read, and how rows that hold them run on a Qwen3.5 vision-language backbone."""
+"""Reads the pictures of a request, for a Qwen3.5 vision-language backbone."""
 
 from __future__ import annotations
 
@@ -10,14 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.utils import is_vision_available
 
-from .backbones_openjev import Adapter
-from .inputs_openjev import Forest, Pack
 from .questions_openjev import RequestError
 
 if is_vision_available():
@@ -86,7 +83,10 @@ def _open(source: Any) -> Any:
         return source
     if isinstance(source, str):
         source = decode_image(source)
-    return Image.open(io.BytesIO(source), formats=FORMATS)
+    image = Image.open(io.BytesIO(source), formats=FORMATS)
+    if getattr(image, "is_animated", False) and image.format != "MPO":  # A camera's further frames are previews.
+        raise ValueError("it has several pages or frames, and each must be an image of its own")
+    return image
 
 
 def _upright_rgb(image: Any) -> Any:
@@ -110,33 +110,3 @@ def _blaming(index: int) -> Iterator[None]:
             f"{', '.join(FORMATS)}. Paths and web addresses are never opened",
             ("images", index),
         ) from None
-
-
-class WithImages(Adapter):
-    """Leaves passes of text to another adapter. A pass with images runs row by row, on the stock forward."""
-
-    def __init__(self, text: Adapter) -> None:
-        super().__init__(text.backbone)
-        self.text = text
-
-    def plan(self, forest: Forest) -> tuple[Any, list[tuple[int, Patches | None]]]:
-        if any(segment.images for segment in forest.segments):
-            return None, [(len(segment.ids), segment.images) for segment in forest.segments]
-        return self.text.plan(forest), []
-
-    def run(self, pack: Pack) -> Tensor:
-        extra, rows = pack.extra
-        if not rows:
-            return self.text.run(pack._replace(extra=extra))
-        lengths, images = zip(*rows, strict=True)
-        return torch.cat(list(map(self.run_row, pack.ids.split(lengths), images)))[pack.keep]
-
-    def run_row(self, ids: Tensor, patches: Patches | None) -> Tensor:
-        model = self.backbone.base_model
-        if patches is None:
-            return model.language_model(ids[None], use_cache=False).last_hidden_state[0]
-        images = {name: tensor.to(ids.device) for name, tensor in vars(patches).items()}
-        kinds = (ids == model.config.image_token_id).int()
-        output = model(ids[None], mm_token_type_ids=kinds[None], use_cache=False, **images)
-        model.rope_deltas = None  # Kept for generating, and would shift the positions of the next call.
-        return output.last_hidden_state[0]

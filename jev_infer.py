@@ -13,11 +13,12 @@ from __future__ import annotations
 import argparse
 import json
 import os
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModel
+from transformers import AutoConfig, AutoModel
 
 
 class OpenJev:
@@ -33,11 +34,11 @@ class OpenJev:
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], device: Any = None, **kwargs: Any) -> OpenJev:
         """Load a checkpoint **and run the code in it**. Keywords go to `AutoModel.from_pretrained`."""
         device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        if device.type != "cpu" and not kwargs.keys() & {"dtype", "device_map"}:
+            # Casting a loaded model would round its rotary frequencies too.
+            kwargs["dtype"] = AutoConfig.from_pretrained(name_or_folder, trust_remote_code=True, **kwargs).gpu_dtype
         model = AutoModel.from_pretrained(name_or_folder, trust_remote_code=True, **kwargs)
-        if "device_map" in kwargs:
-            return cls(model)
-        half = device.type != "cpu" and "dtype" not in kwargs
-        return cls(model.to(device, getattr(torch, model.config.gpu_dtype) if half else None))
+        return cls(model if "device_map" in kwargs else model.to(device))
 
 
 def main() -> None:
@@ -45,8 +46,9 @@ def main() -> None:
     parser.add_argument("request", type=Path, help="a JSON file with 'state' and 'questions'")
     parser.add_argument("--model", default=Path(__file__).absolute().parent, help="a folder or a Hub name")
     arguments = parser.parse_args()
-    request = json.loads(arguments.request.read_bytes())
-    print(json.dumps(OpenJev.from_pretrained(arguments.model).systemone(request), indent=2))
+    text, model = arguments.request.read_bytes(), OpenJev.from_pretrained(arguments.model).model
+    questions = import_module("..questions_openjev", type(model).__module__)  # from the code that came with the model
+    print(json.dumps(model.systemone(questions.parse_json(text)), indent=2))
 
 
 if __name__ == "__main__":

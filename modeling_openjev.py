@@ -34,6 +34,7 @@ from .checkpoints_openjev import (
     naming_damage,
     read_weights,
     refuse_mismatch,
+    refuse_rounding,
     staged,
     whole_weights,
 )
@@ -324,6 +325,8 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
         only_adapter = self._hf_peft_config_loaded and not thin  # Transformers' own rule, after `load_adapter`
         if not only_adapter:
             check_destination(save_directory, config)
+        if not (only_adapter or thin or dtype):
+            refuse_rounding(save_directory, self.name_or_path, self.backbone.dtype)
         with staged(save_directory) as folder:
             if thin:
                 delta = cast(make_delta(self, self._merged_factors), dtype)
@@ -358,6 +361,9 @@ def _pin(name: str | os.PathLike[str], revision: str | None, hub: dict[str, Any]
 
 def _longest_input(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None) -> int:
     positions = getattr(config.get_text_config(), "max_position_embeddings", DEFAULT_BRANCH_TOKENS)
+    rotary = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rotary.get("rope_type") == "longrope":  # One longer row would rescale all the others in its pass.
+        positions = rotary.get("original_max_position_embeddings", positions)
     if "roberta" in config.model_type:
         positions -= config.pad_token_id + 1
     return min(positions, tokenizer.model_max_length if tokenizer else positions, DEFAULT_BRANCH_TOKENS)

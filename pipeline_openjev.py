@@ -35,6 +35,8 @@ class DecisionPipeline(Pipeline):
         def run(items: Any) -> list[Any]:
             return self._forward([self.preprocess(item, **asked) for item in items], **options)
 
+        if hasattr(inputs, "columns"):  # A data frame would give the names of its columns.
+            raise TypeError("pass one column of the table, or its rows as a list")
         if isinstance(inputs, str | Mapping):
             return run([inputs])[0]
         if isinstance(inputs, Iterator):

@@ -264,6 +264,7 @@ def _noul_options(criteria: Any, path: Path, limits: bool) -> tuple[Option, ...]
     if criteria is not None and not isinstance(criteria, Mapping):
         raise _wrong_type("'criteria'", criteria, "an object that describes 'true' and 'false', or left out", path)
     sides = {str(key).lower(): description for key, description in (criteria or {}).items()}
+    sides = {side: sides[word] for word, side in (("no", "false"), ("yes", "true")) if word in sides} | sides
     return tuple(
         _described(side.title(), sides[side], (*path, side)) if side in sides else Option(side.title(), listed=False)
         for side in ("false", "true")

@@ -13,7 +13,7 @@ from .heads_openjev import Head
 from .inputs_openjev import Reads
 from .layouts_openjev import Layout, Reader, described
 from .packing_openjev import Encoding, Reading, Segment, Span
-from .questions_openjev import Question, Request, render
+from .questions_openjev import Question, Request, RequestError, render
 from .tokenization_openjev import OpenJevTokenizer
 
 
@@ -79,6 +79,9 @@ class SpanLayout(Layout):
     def option_texts(self, question: Question) -> list[str]:
         names = ["no", "yes"] if question.type == "noul" else [render(option.name) for option in question.options]
         if not self.descriptions:
+            if question.type == "noul" and not question.instructions:
+                message = f"question {question.id!r}: this model reads no criteria of a noul; give it instructions"
+                raise RequestError(message, ("questions", question.id))
             return names
         return [described(name, option.description) for name, option in zip(names, question.options, strict=True)]
 

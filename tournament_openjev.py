@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -45,10 +44,10 @@ def narrow(
     return question, most_dropped
 
 
-def note_eliminated(answer: Answer, question: Question, calibration: Mapping[str, Any]) -> None:
+def note_eliminated(answer: Answer, question: Question) -> None:
     """Calibration says nothing of the options that lost early, so its promises are kept the cautious way."""
     answer["eliminated"] = [key for key in question.keys if key not in answer["probabilities"]]
     if "prediction_set" in answer:
         answer["prediction_set"] += answer["eliminated"]
-    if "target_error" in calibration.get("fitted", ()):
+    if "abstained" in answer:
         answer["abstained"] = True

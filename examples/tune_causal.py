@@ -12,6 +12,7 @@ from transformers import set_seed
 import openjev
 from openjev import DecisionTrainer, DecisionTrainingArguments, OpenJevModel, ReinforceCallback
 from openjev.training import split_examples
+from openjev.training.publishing import claim_repository
 
 HERE = Path(__file__).parent
 HEAD = {"set_dim": 128, "set_layers": 2, "set_heads": 4, "ffn_dim": 512}  # small, to suit a small backbone
@@ -35,11 +36,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any causal backbone")
     parser.add_argument("--steps", type=int, default=60, help="of the first stage; the second takes a quarter as many")
     parser.add_argument("--push", metavar="REPO", help="upload to this Hub repository, which is private if it is new")
+    parser.add_argument("--overwrite", action="store_true", help="replace the model that the repository holds")
     parser.add_argument("--output", type=Path, default=Path("runs/tune-causal"), help="a new folder")
     arguments = parser.parse_args(argv)
     output, steps = arguments.output, arguments.steps
     if output.exists():
         parser.error(f"{output} exists; remove it, or name another --output")
+    repository = arguments.push and claim_repository(arguments.push, private=True, overwrite=arguments.overwrite)
 
     examples = openjev.read_examples(make_tickets(output / "tickets.csv", 800), questions=HERE / "teams.json")
     splits = split_examples(examples, selection=0)
@@ -63,9 +66,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     # A thin model holds only the changes, and fetches its backbone. Nobody else could fetch a local one.
     thin = not Path(arguments.model).is_dir()
-    upload = {"push_to_hub": True, "repo_id": arguments.push, "private": True} if arguments.push else {}
+    upload = {"push_to_hub": True, "repo_id": repository} if repository else {}
     model.save_pretrained(output / "model", thin=thin, **upload)
-    published = arguments.push or output / "model"
+    published = repository or output / "model"
     print(f"Loading {published} in another process, with Transformers alone:", flush=True)
     subprocess.run([sys.executable, HERE / "load_elsewhere.py", published], check=True)
 

@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--skip", nargs="+", default=[], metavar="RUNTIME", help="runtimes to leave out")
     parser.add_argument("--data", type=Path, help="a folder of .jsonl.gz requests, for the bulk workload")
     parser.add_argument("--bulk-size", type=int, default=2000)
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the best for the device")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="of ours; default: the best here")
     parser.add_argument("--repeats", type=int, default=3, help="the fewest for each workload")
     parser.add_argument("--seconds", type=float, default=10, help="repeat each workload for about this long")
     parser.add_argument("--output", type=Path, help="a JSON Lines file to append the figures to")
@@ -112,8 +112,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 figures[key]["floor_ms"] = median(floor_ms(suite.ours[key], requests) for requests in timed)
             show(f"{name}, {workload}", figures)
             if arguments.output:
+                setting = {"hardware": f"{hardware}, {dtype}", "suite": name, "workload": workload}
                 with arguments.output.open("a") as file:
-                    print(json.dumps({"hardware": hardware, "suite": name, "workload": workload, **figures}), file=file)
+                    print(json.dumps(setting | figures), file=file)
 
 
 def show(title: str, figures: dict[str, dict[str, float]]) -> None:

@@ -53,7 +53,9 @@ def precision(data: Path) -> dict[str, Any]:
     for name, (build, dtype) in shapes.items():
         exact = logits(model := build())
         scale = 2 / torch.cat([row - row.mean() for row in exact]).std()
-        pairs = list(zip(exact, logits(model.to(dtype)), strict=True))
+        for parameter in model.backbone.parameters():  # As in loading, the rotary frequencies keep their precision.
+            parameter.data = parameter.data.to(dtype)
+        pairs = list(zip(exact, logits(model), strict=True))
         moves = [float(((a * scale).softmax(0) - (b * scale).softmax(0)).abs().max()) for a, b in pairs]
         changed = sum(int(a.argmax() != b.argmax()) for a, b in pairs)
         found[name] = {"questions": len(pairs), "median": np.median(moves), "largest": max(moves), "changed": changed}

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 from urllib.request import urlopen
 
 import aiohttp
+from benchmarks.timing import seconds
 
 from openjev.cli.options import add_model_options, load_model
 
@@ -154,12 +155,6 @@ def answered(url: str, requests: Sequence[Any], clients: int) -> list[Reply]:
     return replies
 
 
-def timed(function: Any, *arguments: Any) -> float:
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
-
-
 def load(arguments: argparse.Namespace) -> dict[str, Any]:
     rng, model = random.Random(0), load_model(arguments)
     requests = [ticket(rng) for _ in range(arguments.requests or 128)]
@@ -169,9 +164,9 @@ def load(arguments: argparse.Namespace) -> dict[str, Any]:
         model.decide_batch(requests[:WARM_UP], progress=False)
         answered(url, requests[:WARM_UP], clients)
         for _ in range(arguments.rounds):  # The two sides alternate, so that drift in the machine's speed hits both.
-            direct.append(timed(lambda: model.decide_batch(requests, progress=False)))
-            served.append(timed(answered, url, requests, clients))
-            inside.append([timed(model.systemone, request) for request in alone])
+            direct.append(seconds(lambda: model.decide_batch(requests, progress=False)))
+            served.append(seconds(answered, url, requests, clients))
+            inside.append([seconds(model.systemone, request) for request in alone])
             outside.append([reply.seconds for reply in answered(url, alone, 1)])
     pairs = zip(zip(*inside, strict=True), zip(*outside, strict=True), strict=True)
     result = {
@@ -189,10 +184,10 @@ def load(arguments: argparse.Namespace) -> dict[str, Any]:
         pinned = [request | {"model": "local"} for request in requests]
         with laya_server(arguments) as url:
             answered(url, pinned[:WARM_UP], clients)
-            seconds = statistics.median(timed(answered, url, pinned, clients) for _ in range(arguments.rounds))
+            theirs = statistics.median(seconds(answered, url, pinned, clients) for _ in range(arguments.rounds))
         result |= {
-            "laya_serve_per_second": len(pinned) / seconds,
-            "times_laya_serve": seconds / statistics.median(served),
+            "laya_serve_per_second": len(pinned) / theirs,
+            "times_laya_serve": theirs / statistics.median(served),
         }
     return result
 

@@ -248,3 +248,10 @@ def test_tiles_equal_a_dense_mask_on_random_forests(seed, causal, tiling):
 
     tree = unflatten(*flatten(plan_tree(lengths, parents, positions, causal, tiling)))
     torch.testing.assert_close(TreeAttention(tree)(query, key, value, window=50), expected, atol=1e-5, rtol=0)
+
+
+def test_long_rope_is_held_to_the_length_at_which_no_row_rescales_another():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 128}
+    rotary = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, **factors}
+    model = tiny.model(tiny.backbone_config("llama", rope_parameters=rotary, head_dim=8, max_position_embeddings=512))
+    assert model.config.max_branch_tokens == 128

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 import openjev
-from openjev import OpenJevModel, precision_openjev
+from openjev import OpenJevModel, jev_infer, precision_openjev
 
 ROOT = Path(__file__).parent.parent
 RELEASED = ROOT / "tests/goldens/format-1"  # Never regenerate these: every release must open them as they are.
@@ -121,6 +121,28 @@ def test_a_peft_adapter_loads_through_auto_model_with_its_head(published, tmp_pa
     assert numbers(loaded) == close(tuned) != numbers(published)
     loaded.save_pretrained(tmp_path / "again")
     assert numbers(AutoModel.from_pretrained(tmp_path / "again")) == close(tuned)
+
+
+def test_half_precision_does_not_replace_its_own_full_weights_unasked(published, tmp_path):
+    published.save_pretrained(tmp_path / "full")
+    half = openjev.load(tmp_path / "full", dtype="bfloat16")
+    with pytest.raises(ValueError, match="would round"):
+        half.save_pretrained(tmp_path / "full")
+    assert numbers(openjev.load(tmp_path / "full", dtype="stored")) == close(published)
+    half.save_pretrained(tmp_path / "full", dtype="bfloat16")
+    assert openjev.load(tmp_path / "full", dtype="stored").backbone.dtype == torch.bfloat16
+
+
+def test_jev_infer_as_a_script_refuses_a_repeated_question(published, tmp_path, monkeypatch, capsys):
+    published.save_pretrained(tmp_path / "model")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.argv", ["jev_infer", str(tmp_path / "request.json"), "--model", str(tmp_path / "model")])
+    (tmp_path / "request.json").write_text(json.dumps(tiny.REQUEST))
+    jev_infer.main()
+    assert tiny.probabilities(json.loads(capsys.readouterr().out)["answers"]) == close(published)
+    (tmp_path / "request.json").write_text('{"state": "a", "questions": {"q": {}, "q": {}}}')
+    with pytest.raises(ValueError, match="'q'"):
+        jev_infer.main()
 
 
 def test_adapters_keep_their_answers_over_every_edition_of_the_shipped_model(published, tmp_path):

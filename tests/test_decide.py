@@ -5,6 +5,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas
 import pytest
 import tiny
 import torch
@@ -194,6 +195,14 @@ def test_numpy_numbers_in_a_state_read_as_plain_ones(llama):
 
 def test_the_pipeline_takes_a_loaded_model(llama):
     assert openjev.DecisionPipeline(llama)(tiny.REQUEST) == llama.decide(**tiny.REQUEST)
+    with pytest.raises(TypeError, match="one column"):
+        openjev.DecisionPipeline(llama)(pandas.DataFrame({"text": ["Late!"]}), questions=tiny.QUESTIONS)
+
+
+def test_yes_and_no_describe_the_sides_of_a_noul(llama):
+    words, sides, bare = ({"yes": "late", "No": "on time"}, {"true": "late", "false": "on time"}, None)
+    first, second, third = (llama.decide("Late!", [Noul("Apply the rule.", own)]) for own in (words, sides, bare))
+    assert first == second != third
 
 
 def test_json_with_a_repeated_option_is_refused():

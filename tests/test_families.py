@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import openjev
-from openjev import Choice, RequestError
+from openjev import Choice, Noul, RequestError
 from openjev.attention_openjev import Tiling
 from openjev.graphs_openjev import round_up
 from openjev.inputs_openjev import flatten, plan_inputs, unflatten
@@ -190,8 +190,13 @@ def test_a_tournament_equals_its_rounds_asked_one_by_one(name):
         model.tournament("ok", [small], group_size=1)
 
 
+def test_a_model_that_reads_no_criteria_refuses_a_noul_that_has_nothing_else():
+    with pytest.raises(RequestError, match="give it instructions"):
+        tiny.model("bert", "span", layout={"descriptions": False}).decide("ok", [Noul(None, {"true": "A refund"})])
+
+
 def test_a_tournament_promises_nothing_about_the_options_that_lost_early():
-    fitted = {"thresholds": {"default": 0.0}, "set_thresholds": {"default": 1.0}, "fitted": {"target_error": 0.02}}
+    fitted = {"thresholds": {"default": 0.0}, "set_thresholds": {"default": 1.0}}
     questions = [Choice("Which?", list("abcd")), Choice("Which?", list("ab"))]
     wide, narrow = tiny.model(calibration=fitted).tournament("ok", questions, group_size=2)
     assert (wide["abstained"], wide["prediction_set"]) == (True, [wide["choice"], *wide["eliminated"]])

@@ -54,6 +54,13 @@ def test_a_string_opens_no_file_and_no_address(ask, tmp_path, hub):
     assert not hub.downloads
 
 
+@pytest.mark.parametrize("kind", ["TIFF", "GIF"])
+def test_a_file_of_several_pages_is_not_cut_to_its_first(ask, kind):
+    PICTURE.save(file := io.BytesIO(), kind, save_all=True, append_images=[PICTURE.rotate(180)])
+    with pytest.raises(RequestError, match="several pages"):
+        ask(file.getvalue())
+
+
 def test_too_many_pixels_are_refused_from_the_header(ask):
     with pytest.raises(RequestError, match="fewer or smaller"):
         ask(saved(Image.new("1", (5000, 5000)))[:100])

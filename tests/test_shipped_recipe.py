@@ -57,9 +57,12 @@ def test_no_state_that_is_kept_apart_is_trained_on():
     assert counts["banking77"] / counts["boxes"] == pytest.approx(3.5 * (100 / 400) ** 0.5, rel=0.15)
 
 
-def test_balancing_keeps_each_batch_and_evens_out_its_parts():
-    rows = [row | {"state": "x" * size} for row, size in zip(rows_of("a", 6), (900, 800, 200, 100, 5, 60), strict=True)]
-    assert [len(row["state"]) for row in mixture.balanced(rows, 4, 2)] == [900, 100, 800, 200, 60, 5]
+def test_balancing_keeps_every_row_and_evens_out_the_parts_of_a_batch():
+    sizes = (900, 5, 200, 61, 60, 890, 6, 201, 30)
+    rows = [row | {"state": "x " * size} for row, size in zip(rows_of("a", 9), sizes, strict=True)]
+    assert sorted(row["id"] for row in mixture.balanced(rows, 4, 2)) == [row["id"] for row in rows]
+    dealt = [len(row["state"]) // 2 for row in mixture.balanced(rows[:8], 4, 2)]
+    assert all(abs(sum(dealt[low : low + 2]) - sum(dealt[low + 2 : low + 4])) <= 11 for low in (0, 4))
 
 
 def test_a_shortened_list_keeps_its_answer():

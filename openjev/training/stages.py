@@ -60,12 +60,13 @@ def run_stage(model: Any, stage: Stage, selection: Sequence[Example] = ()) -> No
             raise FloatingPointError("training diverged; lower training.learning_rate, or use bf16 in place of fp16")
         with atomic_write(Path(stage.args.output_dir, TRAINED_NAME)) as path:
             save_file({name: weights[name].cpu().contiguous() for name in trained}, path)
+        steps, batch = trainer.state.global_step, trainer.get_total_train_batch_size(stage.args)
         record = {
             "name": stage.name,
             "loss": repr(trainer.objective),
-            "rows": len(trainer.train_dataset),
-            "steps": trainer.state.global_step,
-            "batch": trainer.get_total_train_batch_size(stage.args),
+            "rows": min(len(trainer.train_dataset), steps * batch),  # A time limit may leave some unseen.
+            "steps": steps,
+            "batch": batch,
             "learning_rate": stage.args.learning_rate,
         }
         write_json(Path(stage.args.output_dir, STAGE_NAME), record)

@@ -120,7 +120,9 @@ class DecisionTrainer(Trainer):
             if hasattr(callback, "on_setup"):
                 callback.on_setup(self)
         self.model.config.calibration = without_fits(self.model.config.calibration)
-        return super().train(self.resumed_from, **kwargs)
+        result = super().train(self.resumed_from, **kwargs)
+        self.model.eval()  # so that threads can share it: each `decide` would otherwise switch dropout off and on
+        return result
 
     @property
     def steps_done(self) -> float:

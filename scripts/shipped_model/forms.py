@@ -20,6 +20,7 @@ SELF_EXPLANATORY = frozenset({"cebab", "counterfactual_snli", "csabstruct", "hat
 # Sources whose states settle every yes/no question, and those whose lists always hold the answer.
 SETTLED = frozenset({"boolq", "strategyqa", "sms_spam", "nlupp", "casino", "legalbench"})
 CLOSED_LISTS = frozenset({"snips", "sib200", "arc", "openbookqa", "ecare"})
+WAY_OUT = re.compile(r"none of|all of the", re.IGNORECASE)
 STATE_KEYS = ("text", "content", "input", "body")
 CODES = ("option_{}", "{}", "label {}", "c{}")
 
@@ -106,7 +107,7 @@ def vary_choice(ask: Ask, draw: Draw, rate: float, self_explanatory: bool) -> As
 def with_idle_option(row: Row, draw: Draw) -> Row:
     """The row with a way out that is never right, so that the model does not take one whenever it is offered.
 
-    Only questions whose labellers agreed get one, and none whose options might hold a way out already.
+    Only questions whose labellers agreed get one.
     """
     questions, answers = dict(row["questions"]), dict(row["answers"])
     for key, question in row["questions"].items():
@@ -116,7 +117,7 @@ def with_idle_option(row: Row, draw: Draw) -> Row:
             names = draw.mixed(["yes", "no", draw.say("maybe|unclear|cannot tell|it depends")])
             questions[key] = question | {"type": "choice", "criteria": dict.fromkeys(names)}
             answers[key] = "yes" if answers[key] else "no"
-        elif question["type"] == "choice" and row["source"] in CLOSED_LISTS:
+        elif question["type"] == "choice" and row["source"] in CLOSED_LISTS and not WAY_OUT.search(str(question)):
             outside = draw.say("other|none of these|something else|none of the above")
             questions[key] = question | {"criteria": {outside: None} | question["criteria"]}
     return row | {"questions": questions, "answers": answers}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -118,7 +119,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=STATE_TOKENS, help="tokens in the long states")
     add_model_options(parser)
     arguments = parser.parse_args(argv)
-    available = measurements(load_model(arguments), arguments)
+    available = measurements(model := load_model(arguments), arguments)
+    sizes = {key: getattr(arguments, key) for key in ("rows", "banking", "pairs", "lengths")}
+    settings = json.dumps([model.name_or_path, model.config.calibration, sizes])
+    if not (path := arguments.output / "settings.json").exists():
+        write_json(path, settings)
+    if read_json(path) != settings:
+        parser.error(f"{arguments.output} holds the figures of another model or of other sizes; name another folder")
     if unknown := set(arguments.sets or ()) - available.keys():
         parser.error(f"there is no set {unknown.pop()!r}; use any of {', '.join(available)}")
     for name in arguments.sets or available:

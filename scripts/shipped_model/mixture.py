@@ -6,10 +6,13 @@ import gzip
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
-from itertools import count, islice
+from itertools import count, islice, zip_longest
 from pathlib import Path
 from typing import Literal
+
+from openjev.questions_openjev import render
 
 from .forms import vary, with_idle_option
 from .generators import Row, contrast_pair, generate
@@ -25,6 +28,7 @@ HELD_OUT_SHARE = 0.04  # of each source, for selection and again for calibration
 # Each of 77 fine distinctions needs its own examples.
 EMPHASIS = {"banking77": 3.5}
 LONGEST_LIST = 6
+BALANCED_BATCHES = 32
 LONG_SHARE, MORE_GENERATED_SHARE, IDLE_OPTION_SHARE = 0.018, 0.13, 0.3
 
 
@@ -89,7 +93,8 @@ def harder(rows: Iterator[Row], seed: int = 1) -> Iterator[Row]:
 def kept_apart(part: Part, sources: Sources, each: int) -> list[Row]:
     """Up to `each` rows of every source, and generated rows in their usual share."""
     real = sample(only(part, sources), each)
-    return real + list(islice(generated(part), round(len(real) * GENERATED_SHARE / (1 - GENERATED_SHARE))))
+    unpaired = (row for row in generated(part) if not row["pair"])  # The other side of a pair may be trained on.
+    return real + list(islice(unpaired, round(len(real) * GENERATED_SHARE / (1 - GENERATED_SHARE))))
 
 
 def shortened(row: Row, draw: Draw) -> Row:
@@ -105,19 +110,23 @@ def shortened(row: Row, draw: Draw) -> Row:
 
 
 def balanced(rows: list[Row], batch: int, processes: int) -> list[Row]:
-    """The same batches, each in an order that gives every process's part of it about as much text."""
-    result, draw = [], Draw("balance")
-    for start in range(0, len(rows), batch):
-        parts: list[list[Row]] = [[] for _ in range(processes)]
-        loads = [0] * processes
-        sized = [(_size(row, draw), row) for row in rows[start : start + batch]]
-        for size, row in sorted(sized, key=lambda pair: -pair[0]):
-            with_room = (index for index, part in enumerate(parts) if len(part) * processes < batch)
-            lightest = min(with_room, key=loads.__getitem__)
-            parts[lightest].append(row)
-            loads[lightest] += size
-        result += [row for part in parts for row in part]
+    """The rows in nearly the same order, but such that the processes get equal work in every batch, and none waits."""
+    result: list[Row] = []
+    draw, each = Draw("balance"), batch // processes
+    for start in range(0, len(rows), BALANCED_BATCHES * batch):
+        ranked = sorted(rows[start : start + BALANCED_BATCHES * batch], key=lambda row: _work(row, draw))
+        alike = draw.mixed([ranked[low : low + processes] for low in range(0, len(ranked), processes)])
+        for low in range(0, len(alike), each):
+            groups = [group[:: (-1) ** number] for number, group in enumerate(alike[low : low + each])]
+            result += [row for part in zip_longest(*groups) for row in part if row]
     return result
+
+
+def _work(row: Row, draw: Draw) -> int:
+    """About as many as the row's tokens."""
+    questions = shortened(row, draw)["questions"].values()
+    asked = " ".join(f"{own.get('instructions')} {own.get('criteria') or '. .'}" for own in questions)
+    return len(re.findall(r"\w{1,9}|[^\w\s']", f"{render(row['state'])} {asked}"))
 
 
 def _shuffled_for_ever(rows: list[Row], draw: Draw) -> Iterator[Row]:

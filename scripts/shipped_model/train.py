@@ -83,7 +83,7 @@ def plan(
     rates = {key: LAST_STAGE_RATE_SHARE * settings[key] for key in ("learning_rate", "head_learning_rate")}
     changes = rates | {"train_sampling_strategy": "random"}
     rivals = [
-        Stage(name, new, arguments(name, **changes), ReinforceCallback(objective, replay=replay))
+        Stage(name, new, arguments(f"{names[-1]}-{name}", **changes), ReinforceCallback(objective, replay=replay))
         for name, objective in LAST_STAGES.items()
     ]
     return supervised, rivals

@@ -1,0 +1,1 @@
+../vision_openjev.py
