@@ -138,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     fitted = calibrate(merged(recipe, best), kept_apart("calibration", sources, CALIBRATION_ROWS))
     model = model_after(recipe, best.args, [best])
     model.config.calibration = fitted["calibration"]
-    save_standalone(model, arguments.output)
+    save_standalone(model, arguments.output, "float16")
     write_json(arguments.output / "training.json", {"stages": [*records, *results.values()], "shipped": best.name})
 
 
