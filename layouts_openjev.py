@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import count
+from math import ceil
 
 from .configuration_openjev import OpenJevConfig
 from .packing_openjev import Encoding, Reading, Segment, Span
@@ -212,17 +213,20 @@ class PairedBranches(PairLayout):
         return Encoding(readings, [dropped] * len(readings))
 
     def windows(self, state: list[int]) -> list[int] | None:
-        """Each token's window, from 1. A window closes at the last end of a sentence in its second half, if any."""
+        """Each token's window, from 1. They are about equally long, since facts in a short last one are missed."""
         if not (size := self.state_window) or len(state) <= size:
             return None
         ends = [token.endswith(SENTENCE_ENDS) for token in self.tokenizer.convert_ids_to_tokens(state)]
         numbers: list[int] = []
         for number in count(1):
             start = len(numbers)
-            if len(state) - start <= size:
+            if (left := len(state) - start) <= size:
                 break
-            numbers += [number] * next((kept for kept in range(size, size // 2, -1) if ends[start + kept - 1]), size)
-        return numbers + [number] * (len(state) - start)
+            even = ceil(left / ceil(left / size))
+            near = range(even - even // 4, min(even + even // 4, size) + 1)
+            closing = [kept for kept in near if ends[start + kept - 1]]
+            numbers += [number] * min(closing, key=lambda kept: abs(kept - even), default=even)
+        return numbers + [number] * left
 
     def leaf(self, ids: list[int], stem: Segment) -> Segment:
         opening = self.template.opening

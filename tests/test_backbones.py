@@ -65,8 +65,18 @@ def test_windows_close_at_the_end_of_a_sentence():
     model = tiny.model("bert", layout={"state_window": 10})
     [word], [stop] = (model.tokenizer.encode_text(text) for text in "a.")
     state = [stop if index in (6, 8, 12) else word for index in range(25)]
-    assert model.layout.windows(state) == [1] * 9 + [2] * 10 + [3] * 6
+    assert model.layout.windows(state) == [1] * 9 + [2] * 8 + [3] * 8
     assert model.layout.windows(state[:10]) is None
+
+
+@pytest.mark.parametrize("size", [1, 7, 512])
+def test_no_window_is_too_long_or_a_short_remnant(size):
+    model, rng = tiny.model("bert", layout={"state_window": size}), np.random.default_rng(0)
+    [word], [stop] = (model.tokenizer.encode_text(text) for text in "a.")
+    for length in (size + 1, 2 * size + 1, 4 * size + 3, *rng.integers(size + 1, 9 * size, 20)):
+        lengths = np.bincount(model.layout.windows(rng.choice([word, stop], length, p=[0.9, 0.1]).tolist()))[1:]
+        assert lengths.sum() == length
+        assert size / 3 <= lengths.min() <= lengths.max() <= size
 
 
 def test_the_work_on_a_state_in_windows_grows_with_its_length():
