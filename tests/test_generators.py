@@ -21,6 +21,7 @@ from scripts.shipped_model.forms import statement, vary, with_idle_option
 from scripts.shipped_model.generate import main
 from scripts.shipped_model.generators import HELD_OUT, SPLITS, TRAINED, contrast_pair, generate
 from scripts.shipped_model.generators.asking import Draw
+from scripts.shipped_model.generators.facts import stray_words
 from scripts.shipped_model.generators.long_states import several_needles
 from scripts.shipped_model.generators.vocabulary import DOMAINS
 from scripts.shipped_model.probes import probes
@@ -390,10 +391,11 @@ def test_soft_targets_are_the_stated_chances(pairs):
             assert row["targets"][key] == pytest.approx([1 - chance, chance])
 
 
-def test_needles_follow_from_the_sentences_about_their_subject():
+@pytest.mark.parametrize("template", [several_needles, stray_words])
+def test_claims_follow_from_the_sentences_about_their_subject(template):
     checked = 0
     for index, domain in enumerate(DOMAINS * 4):
-        for row in contrast_pair(several_needles, domain, str(index)):
+        for row in contrast_pair(template, domain, str(index)):
             lines = set(row["state"].lower().rstrip(".").split(". "))
             for question, _ in asked(row):
                 claim = question.instructions.lower().rstrip(".")

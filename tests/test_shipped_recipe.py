@@ -73,13 +73,13 @@ def test_a_shortened_list_keeps_its_answer():
 
 def test_the_recipe_ships_the_stage_with_the_lower_log_loss_and_its_figures_are_those_of_decide(data, tmp_path):
     backbone, output = tiny.publish(tmp_path / "backbone", nli=True), tmp_path / "model"
-    settings = ["--rounds", "16", "16", "16", "--last-rows", "16"]
+    settings = ["--rounds", "16", "16", "16", "16", "--last-rows", "16"]
     places = ["--work", tmp_path / "work", "--output", output, "--backbone", backbone]
     train.main(
         [str(data), *map(str, places), *settings, "--set", "{frozen_layers: 1, learning_rate: 0.02, truncate: true}"]
     )
     record = json.loads((output / "training.json").read_text())
-    losses = {stage["name"]: stage["selection"]["log_loss"] for stage in record["stages"][3:]}
+    losses = {stage["name"]: stage["selection"]["log_loss"] for stage in record["stages"][4:]}
     assert losses["reinforcement"] != losses["control"]
     assert losses[record["shipped"]] == min(losses.values())
     model = openjev.load(output)

@@ -15,8 +15,9 @@ from typing import Literal
 from openjev.questions_openjev import render
 
 from .forms import vary, with_idle_option
-from .generators import Row, contrast_pair, generate
+from .generators import Row, Template, contrast_pair, generate
 from .generators.asking import Draw
+from .generators.facts import stray_words
 from .generators.long_states import several_needles
 from .generators.vocabulary import DOMAINS
 
@@ -30,6 +31,7 @@ EMPHASIS = {"banking77": 3.5}
 LONGEST_LIST = 6
 BALANCED_BATCHES = 32
 LONG_SHARE, MORE_GENERATED_SHARE, IDLE_OPTION_SHARE = 0.018, 0.13, 0.3
+STRAY_SHARE = 0.35
 
 
 def read_sources(folder: Path) -> dict[str, list[Row]]:
@@ -78,16 +80,26 @@ def mixture(sources: Sources, seed: int = 0) -> Iterator[Row]:
 def harder(rows: Iterator[Row], seed: int = 1) -> Iterator[Row]:
     """A mixture with more of what it teaches too slowly: rules, long states, and passing over a way out."""
     draw, made = Draw(f"harder-{seed}"), generated("train", seed)
-    domains = [domain for domain in DOMAINS if not domain.held_out]
     for index in count():
         if draw.chance(LONG_SHARE):
-            row = draw.pick(contrast_pair(several_needles, draw.pick(domains), f"long-{seed}-{index}"))
-            if part_of(row) == "train":
-                yield row
+            yield from _drawn(several_needles, draw, f"long-{seed}-{index}")
         elif draw.chance(MORE_GENERATED_SHARE):
             yield next(made)
         else:
             yield with_idle_option(next(rows), draw) if draw.chance(IDLE_OPTION_SHARE) else next(rows)
+
+
+def with_stray_words(rows: Iterator[Row], seed: int = 2) -> Iterator[Row]:
+    """Without these rows, the model learns that a "false" anywhere in the state turns a fact round."""
+    draw = Draw(f"stray-{seed}")
+    for index in count():
+        yield from _drawn(stray_words, draw, f"stray-{seed}-{index}") if draw.chance(STRAY_SHARE) else [next(rows)]
+
+
+def _drawn(template: Template, draw: Draw, key: str) -> list[Row]:
+    """One side of a pair from a training domain, unless it is kept apart."""
+    row = draw.pick(contrast_pair(template, draw.pick([domain for domain in DOMAINS if not domain.held_out]), key))
+    return [row] if part_of(row) == "train" else []
 
 
 def kept_apart(part: Part, sources: Sources, each: int) -> list[Row]:

@@ -23,15 +23,16 @@ from openjev.training.stages import Stage, model_after, run_stage
 
 from .generators import Row
 from .generators.asking import Draw
-from .mixture import Sources, balanced, harder, kept_apart, mixture, read_sources, shortened
+from .mixture import Sources, balanced, harder, kept_apart, mixture, read_sources, shortened, with_stray_words
 
 BACKBONE, REVISION = "cross-encoder/nli-deberta-v3-base", "6c749ce3425cd33b46d187e45b92bbf96ee12ec7"
 MAX_BRANCH_TOKENS, STATE_WINDOW = 4096 + 512, 512
 # DeBERTa's buckets of distance end at 512 tokens, and it misses nearly all that lies further. This spreads them out.
 FURTHEST_DISTANCE = 65_536
 # Rows in each round of cross-entropy. Every round takes new rows, and lowers its learning rate to zero.
-ROUNDS = (640, 21_456, 20_000)
-PLAIN_ROUNDS = 2  # Later ones take the harder mixture.
+ROUNDS = (640, 21_456, 18_432, 640)
+ADDITIONS = {"round-3": harder, "round-4": with_stray_words}  # to the mixture, from that round on
+RATE_SHARES = {"round-4": 0.2}  # A short round at the full rate would undo what a long one settled.
 BATCH_ROWS = 16  # over all processes
 SETTINGS = TRAINING | {
     "learning_rate": 5e-4,
@@ -68,24 +69,23 @@ def plan(
     """The rounds of cross-entropy, and the two stages that compete to follow them."""
     processes = int(os.environ.get("WORLD_SIZE", 1))
 
-    def arguments(name: str, **changes: Any) -> DecisionTrainingArguments:
+    def arguments(name: str, rate_share: float, **changes: Any) -> DecisionTrainingArguments:
+        changes |= {key: rate_share * settings[key] for key in ("learning_rate", "head_learning_rate")}
         changes["per_device_train_batch_size"] = BATCH_ROWS // processes
         return DecisionTrainingArguments(str(work / name), **settings | changes)
 
-    stream, rows = mixture(sources), []
-    for number, size in enumerate(rounds):
-        stream = harder(stream) if number == PLAIN_ROUNDS else stream
-        rows.append(balanced(list(islice(stream, size)), BATCH_ROWS, processes))
-    names = [f"round-{number + 1}" for number in range(len(rounds))]
-    supervised = [Stage(name, read_examples(own), arguments(name)) for name, own in zip(names, rows, strict=True)]
+    stream, supervised = mixture(sources), []
+    for number, size in enumerate(rounds, 1):
+        name = f"round-{number}"
+        stream = ADDITIONS[name](stream) if name in ADDITIONS else stream
+        rows = balanced(list(islice(stream, size)), BATCH_ROWS, processes)
+        supervised.append(Stage(name, read_examples(rows), arguments(name, RATE_SHARES.get(name, 1))))
 
-    new, replay = short_examples(list(islice(stream, last_rows))), short_examples(rows[-1][:last_rows])
-    rates = {key: LAST_STAGE_RATE_SHARE * settings[key] for key in ("learning_rate", "head_learning_rate")}
-    changes = rates | {"train_sampling_strategy": "random"}
-    rivals = [
-        Stage(name, new, arguments(f"{names[-1]}-{name}", **changes), ReinforceCallback(objective, replay=replay))
-        for name, objective in LAST_STAGES.items()
-    ]
+    new, replay = short_examples(list(islice(stream, last_rows))), short_examples(rows[:last_rows])
+    rivals = []
+    for rival, objective in LAST_STAGES.items():
+        own = arguments(f"{name}-{rival}", LAST_STAGE_RATE_SHARE, train_sampling_strategy="random")
+        rivals.append(Stage(rival, new, own, ReinforceCallback(objective, replay=replay)))
     return supervised, rivals
 
 

@@ -25,7 +25,7 @@ def unstated(draw: Draw, domain: Domain, side: bool) -> Scene:
 
 
 def truth_words(draw: Draw, domain: Domain, side: bool) -> Scene:
-    """The words true, false, yes and no appear in the state, and say nothing about the answer."""
+    """Claims that the words true, false, yes and no affirm or deny, so that no one word gives the answer."""
     lines, asks = [], []
     for flag, holds in zip(draw.sample(domain.flags, 2), (side, draw.chance()), strict=True):
         affirmed = draw.chance()
@@ -36,6 +36,21 @@ def truth_words(draw: Draw, domain: Domain, side: bool) -> Scene:
         claim = f"{domain.the} {signed(flag.predicate, holds == affirmed)}"
         lines.append(draw.pick(frames[affirmed].split("|")).format(claim))
         asks.append(yes_no(draw, domain.the, flag.predicate, holds))
+    return " ".join(draw.mixed(lines)), asks
+
+
+def stray_words(draw: Draw, domain: Domain, side: bool) -> Scene:
+    """Plain facts, beside a sentence whose true, false, yes or no is about something else."""
+    frames = (
+        "The debug setting is {}.|Someone has written {} on the whiteboard.|Box 4 of an unrelated form says {}."
+        "|The crossword's last word turned out to be {}.|On the radio, the caller guessed {}.|archived: {}."
+        "|An old test printed {}.|My reply to the survey was {}.|Last week's riddle had a simple solution: {}."
+    )
+    word = draw.say("true|false|false|False|yes|no|wrong")
+    lines, asks = [draw.pick(frames.split("|")).format(draw.pick([word, f'"{word}"', f"'{word}'"]))], []
+    for flag, holds in zip(draw.sample(domain.flags, draw.randint(1, 2)), (side, draw.chance()), strict=False):
+        lines.append(sentence(domain.the, signed(flag.predicate, holds)))
+        asks += [yes_no(draw, domain.the, flag.predicate, holds), noul(lines[-1], True)][: 1 + draw.chance(0.3)]
     return " ".join(draw.mixed(lines)), asks
 
 
