@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ..modeling_openjev import OpenJevModel
 
 SMALLEST_BUDGET = 16
+SIGNAL_SECONDS = 0.2  # A signal that reaches another thread is handled only once the main one wakes.
 RECOVERY = 1.01  # After memory has run out, the budget grows back by this factor with every pass.
 
 
@@ -69,7 +70,8 @@ class Scheduler:
         """Work until `close` has been called and nothing waits."""
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closed)
+                if not self._changed.wait_for(lambda: self._waiting or self._closed, SIGNAL_SECONDS):
+                    continue
                 if not self._waiting:
                     return
             self._take_turn()
