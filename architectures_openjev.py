@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 from .backbones_openjev import Adapter, AttentionStack, BertStack, Rows
 from .deberta_openjev import Deberta
 from .gated_delta_openjev import GatedDeltaStack
+from .modernbert_openjev import ModernBert
 
 # An architecture is listed only once a test shows it equal to one row per branch.
 ADAPTERS: dict[str, type[Adapter]] = {
@@ -14,7 +15,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "deberta-v2": Deberta,
     "llama": AttentionStack,
     "mistral": AttentionStack,
-    "modernbert": AttentionStack,
+    "modernbert": ModernBert,
     "qwen2": AttentionStack,
     "qwen3": AttentionStack,
     "qwen3_5": GatedDeltaStack,

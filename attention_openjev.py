@@ -294,6 +294,8 @@ def _attend_with_bias(
     recompute = torch.is_grad_enabled() and key.shape[2] > RECOMPUTED_KEYS
     run_part = partial(checkpoint, run, use_reentrant=False) if recompute else run
     step = max(1, CACHED_SCORES // mask.numel()) if query.is_cpu else query.shape[1]
+    if step >= query.shape[1]:
+        return run_part(slice(None), query, key, value)
     parts = enumerate(zip(*(x.split(step, 1) for x in (query, key, value)), strict=True))
     return _join([run_part(slice(number * step, (number + 1) * step), *part) for number, part in parts], 2)
 
@@ -308,5 +310,6 @@ def _select(x: Tensor, index: Tensor | None) -> Tensor:
 
 def _deal(x: Tensor, index: Tensor | None, shapes: list[Tensor]) -> list[Tensor]:
     """Each tile's [blocks, heads, tokens, width]. One gather serves all, which keeps the backward pass linear too."""
-    parts = _select(x, index).split([shape.numel() for shape in shapes])
-    return [part.unflatten(0, shape.shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
+    x = _select(x, index)
+    parts = x.split_with_sizes([shape.numel() for shape in shapes]) if len(shapes) > 1 else [x]
+    return [part.view(*shape.shape, *x.shape[1:]).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]

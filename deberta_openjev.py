@@ -18,6 +18,7 @@ from .attention_openjev import TreeAttention
 from .backbones_openjev import Adapter, weight_of
 from .inputs_openjev import Pack
 from .kernels_openjev import RelativeScores, attend
+from .products_openjev import PackedLinear
 from .snapshots_openjev import fingerprint, sample
 
 
@@ -127,7 +128,9 @@ class PackedSelfAttention(DisentangledSelfAttention):
 
     def _table(self, table: Tensor, used: slice) -> tuple[Tensor, Tensor]:
         """The `used` rows as queries and keys, [heads, rows, width]. A CPU projects once per set of weights."""
-        plain = all(type(module) is nn.Linear and module.weight.is_cpu for module in self._table_projections)
+        plain = all(
+            type(module) in (nn.Linear, PackedLinear) and module.weight.is_cpu for module in self._table_projections
+        )
         if self.training or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not plain:
             return self._project(table[used])
         weights = [weight for module in self._table_projections for weight in (module.weight, module.bias)]

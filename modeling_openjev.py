@@ -167,8 +167,9 @@ class OpenJevModel(DecisionMixin, PreTrainedModel):
             return flatten(plan_inputs(batch, self.runner.plan, self.runner.causal, tiling, pasts))
 
         if inferring and device.type == "cpu":
-            with fast_products(self.backbone.dtype, batch.numel()):
-                return self._logits(unflatten(*plan(batch, self.state_cache.recall(self, batch))))
+            inputs = unflatten(*plan(batch, self.state_cache.recall(self, batch)))
+            with fast_products(self, max(len(pack.ids) for pack in inputs.packs)):
+                return self._logits(inputs)
         if inferring and device.type == "cuda" and capturable and (rounded := round_up(batch, tiling)):
             return self._graphs.run(self, self._logits, *plan(rounded, {}), device)
         flat, outline = plan(batch, {})

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-SAMPLED_VALUES = 251  # of each tensor
 
 
 class Snapshot:
@@ -51,6 +50,13 @@ def fingerprint(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     return versions, sample(tensors)
 
 
-def sample(tensors: Sequence[Tensor]) -> bytes:
-    values = [tensor.detach().flatten()[:: tensor.numel() // SAMPLED_VALUES | 1] for tensor in tensors]
-    return torch.cat(values).view(torch.uint8).numpy().tobytes()
+def sample(tensors: Sequence[Tensor]) -> list[bytes]:
+    return [tensor.detach().take(_diagonal(tensor.shape)).view(torch.uint8).numpy().tobytes() for tensor in tensors]
+
+
+@cache
+def _diagonal(shape: torch.Size) -> Tensor:
+    """Flat indices that meet every row and every column."""
+    rows, columns = shape[:1].numel(), shape[1:].numel()
+    steps = torch.arange(max(rows, columns) if rows * columns else 0, device="cpu")
+    return steps % rows * columns + steps % columns

@@ -47,7 +47,7 @@ def laya_suite(device: torch.device, dtype: torch.dtype, onnx: bool = False) -> 
         model = models.random_model(models.MODERNBERT, "marker", device, torch.float32, **sizes)
         model.config.update({"max_branch_tokens": 512, "layout": models.LAYA_BUDGETS})
         model.tokenizer = model.layout.tokenizer
-        export_laya(model, folder)
+        export_laya(model, folder, torch.float16)  # as Laya's own files are
         ours = {"marker": openjev.load(folder, device=device, dtype=dtype)}
         ours["shipped"] = models.random_shipped(device, dtype)
         others = {"laya-package": peers.laya_package(folder, device)}

@@ -18,6 +18,7 @@ from .peers import Runtime
 from .workloads import WORKLOADS, Requests, Workload
 
 MAX_REPEATS = 300
+PAUSE = 0.2  # seconds. A runtime's threads spin after its work, and would slow the next runtime on a CPU.
 GPU_WARM_UPS, WARM_UP_REQUESTS = 4, 50  # A GPU compiles kernels at first, and captures a shape on its third sighting.
 
 
@@ -48,6 +49,7 @@ def compare(
             break
         timed.append(requests := workload())
         for name, runtime in runtimes.items():
+            time.sleep(0 if torch.cuda.is_available() else PAUSE)
             peak = None if repeat else watch_peak()
             times[name].append(1000 * seconds(runtime, requests))
             if peak:

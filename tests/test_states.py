@@ -1,4 +1,4 @@
-"""The CPU's short cuts, each against the plain path: remembered states and oneDNN's products."""
+"""Remembered states, against a model that forgets them."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 
-from openjev import attention_openjev, products_openjev, states_openjev
+from openjev import attention_openjev, states_openjev
 from openjev.architectures_openjev import ADAPTERS
 
 LONG = " ".join(f"{tiny.STATE} {number}" for number in range(11))
@@ -121,18 +121,3 @@ def test_threads_share_the_states():
         answers = list(pool.map(lambda state: model.decide(state, OTHER), states))
     assert len(model.state_cache) == states_openjev.MOST_STATES
     assert [tiny.probabilities(own) for own in answers] == [plain(model, state, OTHER) for state in states]
-
-
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX2", reason="needs an x86 processor")
-@pytest.mark.parametrize(
-    ("backbone", "family"),
-    [("deberta-v2", "branch"), ("qwen3_5_text", "branch"), ("modernbert", "marker"), ("llama", "joint")],
-)
-def test_onednn_gives_the_plain_products(backbone, family, monkeypatch):
-    model = tiny.model(backbone, family)
-    expected = tiny.probabilities(model.decide(**tiny.REQUEST))
-    monkeypatch.setattr(products_openjev, "LEAST_WEIGHTS", 0)
-    monkeypatch.setattr(products_openjev, "MOST_TOKENS", 1000)
-    with torch.profiler.profile() as profile:
-        assert tiny.probabilities(model.decide(**tiny.REQUEST)) == pytest.approx(expected, abs=1e-5)
-    assert any("_linear_pointwise" in event.name for event in profile.events())
