@@ -78,6 +78,8 @@ def take_a_step(model):
         take_a_step,
         lambda model: model.load_state_dict(tiny.model(seed=1).state_dict()),
         lambda model: model.backbone.layers[0].self_attn.v_proj.weight.data.mul_(2),
+        lambda model: model.backbone.layers[0].self_attn.v_proj.weight.data[7].normal_(std=5),
+        lambda model: model.backbone.layers[0].self_attn.v_proj.weight.data[:, 11].normal_(std=5),
         lambda model: get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False)),
     ],
 )
